@@ -1,0 +1,1 @@
+"""ONNX in, device program out, and running it."""

@@ -1,0 +1,65 @@
+"""Everything the engine raises. Only `app` knows which HTTP status each one earns.
+
+EngineError
+├── Refusal                  the caller can mend it
+│   ├── InvalidModel
+│   │   └── UnsupportedOperators
+│   ├── InvalidOption
+│   ├── InvalidInput
+│   ├── LimitExceeded
+│   └── DoesNotFit
+└── Unavailable              the pool could not serve it
+    ├── Overloaded
+    ├── TimedOut
+    └── DeviceLost
+
+Each takes its message and nothing else, so that it crosses from a worker process unchanged.
+"""
+
+
+class EngineError(Exception):
+    """The root of the tree."""
+
+
+class Refusal(EngineError, ValueError):
+    """The model, an option or a request is at fault."""
+
+
+class InvalidModel(Refusal):
+    """The file is not ONNX, lacks a part, or describes a computation that cannot be done."""
+
+
+class UnsupportedOperators(InvalidModel):
+    """The model uses operators that have no lowering. The message lists them all."""
+
+
+class InvalidOption(Refusal):
+    """A compile option, a data flow or a builder call breaks a rule."""
+
+
+class InvalidInput(Refusal):
+    """A request's tensors do not suit the model."""
+
+
+class LimitExceeded(Refusal):
+    """Something is larger, or takes longer, than a setting allows. The message names it."""
+
+
+class DoesNotFit(Refusal):
+    """The program needs more memory than some tile of the device has."""
+
+
+class Unavailable(EngineError):
+    """The request may be sound, but it was not served."""
+
+
+class Overloaded(Unavailable):
+    """The queue is full, or the pool is stopping."""
+
+
+class TimedOut(Unavailable):
+    """The request waited in the queue for longer than it asked to."""
+
+
+class DeviceLost(Unavailable):
+    """The worker died under the request, and so did the one that it was retried on."""

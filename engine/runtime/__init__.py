@@ -1,0 +1,1 @@
+"""Running compiled models: in this process, or on a pool of worker processes."""

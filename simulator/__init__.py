@@ -1,0 +1,1 @@
+"""A simulated IPU. Only the names exported here are public."""

@@ -1,0 +1,44 @@
+"""The chips that can be simulated. docs/simulator.md gives the source of each figure."""
+
+from dataclasses import dataclass, replace
+
+from simulator.errors import DeviceError
+
+MAX_IPUS = 64
+
+
+@dataclass(frozen=True)
+class Target:
+    """One or more identical chips."""
+
+    name: str
+    tiles_per_ipu: int
+    tile_bytes: int
+    clock_hz: float
+    ipus: int = 1
+
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("mk1", 1216, 262_144, 1.6e9),
+        Target("mk2", 1472, 638_976, 1.33e9),
+        Target("bow", 1472, 638_976, 1.85e9),
+        Target("c600", 1472, 638_976, 1.5e9),
+    )
+}
+
+
+def find_target(name: str, ipus: int = 1, tiles_per_ipu: int | None = None) -> Target:
+    """The named chip, `ipus` times over, each cut down to `tiles_per_ipu` tiles."""
+    if name not in TARGETS:
+        raise DeviceError(f"unknown target {name!r}; choose one of {', '.join(TARGETS)}")
+    chip = TARGETS[name]
+    tiles = chip.tiles_per_ipu if tiles_per_ipu is None else tiles_per_ipu
+    if not 1 <= tiles <= chip.tiles_per_ipu:
+        raise DeviceError(
+            f"tiles_per_ipu is {tiles}, but must be 1 to {chip.tiles_per_ipu} on {name}"
+        )
+    if not 1 <= ipus <= MAX_IPUS:
+        raise DeviceError(f"ipus is {ipus}, but must be 1 to {MAX_IPUS}")
+    return replace(chip, ipus=ipus, tiles_per_ipu=tiles)
