@@ -1,0 +1,1 @@
+"""Running several requests as one, and one as several, where that provably changes no answer."""
