@@ -1,0 +1,94 @@
+"""The type of every subtree. Operands must agree, and a constant takes its sibling's type."""
+
+from collections.abc import Collection, Mapping, Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from simulator.dtypes import BOOL, FLOAT16, DType, is_float, kind
+from simulator.errors import DeviceError
+from simulator.expr.operations import ARITHMETIC, OPERATIONS
+from simulator.expr.tree import Apply, Cast, Const, Expr, Placeholder, postorder
+
+Trees = tuple[Expr, ...]
+
+
+@lru_cache(maxsize=4096)
+def infer_types(roots: Trees, inputs: tuple[DType, ...]) -> Mapping[Expr, DType]:
+    """Each subtree's type, operands first. A constant's is the one it has with no sibling."""
+    types: dict[Expr, DType] = {}
+    for tree in postorder(roots):
+        if isinstance(tree, Placeholder):
+            types[tree] = placeholder_type(tree, inputs)
+        elif isinstance(tree, Const | Cast):
+            types[tree] = tree.dtype
+        elif isinstance(tree, Apply):
+            common = operand_type(tree, types)
+            types[tree] = BOOL if OPERATIONS[tree.operation].gives_bool else common
+    return types
+
+
+def placeholder_type(placeholder: Placeholder, inputs: Sequence[DType]) -> DType:
+    if placeholder.index > len(inputs):
+        raise DeviceError(f"placeholder {placeholder.index} is used with {len(inputs)} inputs")
+    return inputs[placeholder.index - 1]
+
+
+def operand_type(tree: Apply, types: Mapping[Expr, DType]) -> DType:
+    """The type that an operation works on."""
+    operands = tree.operands
+    if tree.operation == "select":
+        operands, condition = operands[:2], types[operands[2]]
+        if condition != BOOL:
+            raise DeviceError(f"the condition of select must be bool, got {condition}")
+    typed = {types[operand] for operand in operands if not isinstance(operand, Const)}
+    if len(typed) > 1:
+        names = " and ".join(sorted(map(str, typed)))
+        raise DeviceError(f"the operands of {tree.operation} must be of one type, got {names}")
+    if not typed:
+        own = [types[operand] for operand in operands]
+        typed = {np.result_type(*(list(filter(is_float, own)) or own))}
+    [common] = typed
+    if kind(common) not in OPERATIONS[tree.operation].takes:
+        raise DeviceError(f"{tree.operation} does not take {common}")
+    return common
+
+
+@lru_cache(maxsize=4096)
+def per_row(roots: Trees, narrow_inputs: Collection[int]) -> frozenset[Expr]:
+    """The subtrees with one value a row: row reductions, and what is computed from only those,
+    constants and `narrow_inputs`."""
+    found: set[Expr] = set()
+    for tree in postorder(roots):
+        if isinstance(tree, Placeholder):
+            narrow = tree.index - 1 in narrow_inputs
+        else:
+            narrow = _reduces_row(tree) or found.issuperset(tree.operands)
+        if narrow:
+            found.add(tree)
+    return frozenset(found)
+
+
+@lru_cache(maxsize=4096)
+def reduces_rows(roots: Trees) -> bool:
+    return any(map(_reduces_row, postorder(roots)))
+
+
+def _reduces_row(tree: Expr) -> bool:
+    return isinstance(tree, Apply) and OPERATIONS[tree.operation].reduces_row
+
+
+@lru_cache(maxsize=4096)
+def cycles_per_element(roots: Trees, inputs: tuple[DType, ...]) -> float:
+    """The sum of the operations' costs, each distinct subtree counted once."""
+    types = infer_types(roots, inputs)
+    total = 0.0
+    for tree in types:
+        if isinstance(tree, Apply):
+            cycles, dtype = OPERATIONS[tree.operation].cycles, operand_type(tree, types)
+        elif isinstance(tree, Cast) and not isinstance(tree.operands[0], Const):
+            cycles, dtype = ARITHMETIC, tree.dtype
+        else:
+            continue
+        total += cycles.half if dtype.itemsize <= FLOAT16.itemsize else cycles.single
+    return total

@@ -1,0 +1,1 @@
+"""The numpy behind the primitives on the hot path. Nothing here bears on the IPU's figures."""

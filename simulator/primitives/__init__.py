@@ -1,0 +1,1 @@
+"""The device's instruction set, one family to a module."""

@@ -1,0 +1,80 @@
+"""Pooling."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Literal
+
+import numpy as np
+
+from simulator.dtypes import Array, kind, working_type
+from simulator.errors import DeviceError
+from simulator.primitive import Kernel, TunedPrimitive
+from simulator.primitives.map import memory_order_of
+from simulator.primitives.reduce import UFUNCS, identity
+from simulator.program import Node, TensorType, Value
+from simulator.rows import Labels, reduced
+from simulator.window import Window
+from simulator.work import Reduction, Work
+from simulator.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Pool(TunedPrimitive):
+    """The maximum or sum under a window. The padding takes no part in either."""
+
+    combiner: Literal["max", "sum"]
+    window: Window
+
+    def infer(self, inputs: Sequence[Value]) -> list[TensorType]:
+        [x] = inputs
+        if kind(x.dtype) not in "fiu":
+            raise DeviceError(f"cannot pool {x.dtype}")
+        return [TensorType(x.shape[:2] + self.window.positions(x.shape[2:]), x.dtype)]
+
+    def bind(self, inputs: Sequence[Array], outputs: Sequence[Array], space: Workspace) -> Kernel:
+        # One axis at a time: a 3x3 window then takes six passes, not nine.
+        [x], [out] = inputs, outputs
+        dtype, order = working_type(x.dtype), memory_order_of(x) or range(x.ndim)
+        combine, start = UFUNCS[self.combiner], identity(self.combiner, dtype)
+        stages = []
+        for axis in range(2, x.ndim):
+            shape = out.shape[: axis + 1] + x.shape[axis + 1 :]
+            result = space.scratch(tuple(shape[a] for a in order), dtype)
+            taps = self._taps(axis, x.shape[axis], out.shape[axis])
+            stages.append((result.transpose(np.argsort(order)), taps))
+
+        def kernel(x: Array, out: Array) -> None:
+            for result, taps in stages:
+                result[...] = start
+                for read, written in taps:
+                    combine(result[written], x[read], out=result[written])
+                x = result
+            out[...] = x
+
+        return kernel
+
+    def _taps(
+        self, axis: int, extent: int, count: int
+    ) -> list[tuple[tuple[slice, ...], tuple[slice, ...]]]:
+        """For each tap along an axis, the inputs that it reads and the outputs that they reach."""
+        size, stride, gap, before, _ = (field[axis - 2] for field in self.window)
+        whole = (slice(None),) * axis
+        taps = []
+        for offset in range(-before, size * gap - before, gap):
+            first = max(0, -(offset // stride))
+            stop = min(count, (extent - 1 - offset) // stride + 1)
+            if first < stop:
+                read = slice(first * stride + offset, (stop - 1) * stride + offset + 1, stride)
+                taps.append(((*whole, read), (*whole, slice(first, stop))))
+        return taps
+
+    def work(self, node: Node) -> list[Work]:
+        [result] = node.outputs
+        return [Reduction(result.size, prod(self.window.size), result.dtype)]
+
+    def rows(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
+        return [reduced(labels[0], range(2, labels[0].ndim))]
+
+    def memory_order(self, node: Node, inputs: Sequence[Array]) -> Sequence[int] | None:
+        return memory_order_of(inputs[0])

@@ -1,0 +1,32 @@
+"""A copy, which changes nothing but where the host keeps the elements."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from simulator.dtypes import Array
+from simulator.primitive import Kernel, Primitive
+from simulator.program import Node, TensorType, Value
+from simulator.work import Work
+from simulator.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Relayout(Primitive):
+    order: tuple[int, ...]  # the axes, from outermost to innermost
+
+    def infer(self, inputs: Sequence[Value]) -> list[TensorType]:
+        return [inputs[0].type]
+
+    def compute(self, inputs: Sequence[Array]) -> list[Array]:
+        return [inputs[0].transpose(self.order).copy().transpose(np.argsort(self.order))]
+
+    def bind(self, inputs: Sequence[Array], outputs: Sequence[Array], space: Workspace) -> Kernel:
+        return lambda x, out: np.copyto(out, x)
+
+    def work(self, node: Node) -> list[Work]:
+        return []
+
+    def memory_order(self, node: Node, inputs: Sequence[Array]) -> Sequence[int] | None:
+        return self.order

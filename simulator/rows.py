@@ -1,0 +1,59 @@
+"""Row labels: for each element of a tensor, which row of the batch it was computed from.
+
+Labels are an integer array of the tensor's rank, with extent 1 along every axis where they do
+not vary. SHARED labels an element that no row has touched, such as a weight. A primitive that
+would compute one element from two rows raises RowsMix.
+"""
+
+from collections.abc import Iterable
+from typing import TypeAlias
+
+import numpy as np
+
+from simulator.dtypes import Array, Shape
+
+Labels: TypeAlias = Array
+LABEL_TYPE = np.dtype(np.int16)
+SHARED = -1
+
+
+class RowsMix(Exception):
+    """The rows of a batch do not, or might not, stay apart."""
+
+
+def shared(rank: int) -> Labels:
+    return np.full((1,) * rank, SHARED, LABEL_TYPE)
+
+
+def combined(*operands: Labels) -> Labels:
+    """The labels of elements that are each computed from one element of every operand."""
+    result = operands[0]
+    for other in operands[1:]:
+        if ((result != other) & (result != SHARED) & (other != SHARED)).any():
+            raise RowsMix("it combines elements of different rows")
+        result = np.maximum(result, other)
+    return result
+
+
+def reduced(labels: Labels, axes: Iterable[int]) -> Labels:
+    """The labels of elements that are each computed from everything along `axes`."""
+    result: Labels = labels.max(axis=tuple(axes), keepdims=True, initial=SHARED)
+    if ((labels != result) & (labels != SHARED)).any():
+        raise RowsMix("it works across the batch axis")
+    return result
+
+
+def spread(labels: Labels, shape: Shape, axes: Iterable[int]) -> Labels:
+    """The same labels, at the tensor's full extent along `axes`."""
+    extents = list(labels.shape)
+    for axis in axes:
+        extents[axis] = shape[axis]
+    return np.broadcast_to(labels, extents)
+
+
+def compact(labels: Labels) -> Labels:
+    """The same labels, with extent 1 along every axis where they do not vary."""
+    for axis in range(labels.ndim):
+        if labels.shape[axis] > 1 and (labels == (first := labels.take([0], axis))).all():
+            labels = first
+    return labels
