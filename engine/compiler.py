@@ -1,0 +1,21 @@
+"""From a traced program to the one that a device would run."""
+
+from dataclasses import dataclass
+
+from engine.options import CompileOptions
+from engine.passes.pipeline import PASSES, PassEffect, run_passes
+from simulator.program import Program
+from simulator.target import Target
+from simulator.tiles.estimate import Estimate, estimate
+
+
+@dataclass(frozen=True)
+class DeviceProgram:
+    program: Program
+    estimate: Estimate
+    passes: list[PassEffect]
+
+
+def compile_program(traced: Program, target: Target, options: CompileOptions) -> DeviceProgram:
+    program, effects = run_passes(traced, PASSES if options.optimize else ())
+    return DeviceProgram(program, estimate(program, target), effects)

@@ -1,0 +1,73 @@
+"""Which function lowers each ONNX operator.
+
+A lowering takes the node's inputs as positional arguments and its attributes as keywords:
+
+    @operator("LeakyRelu")
+    def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
+        return apply(lambda x: select(x * alpha, x, x < 0), x)
+
+An input annotated `Known` arrives as an array, because a shape depends on its values. A keyword
+named `trace` receives the trace. Attributes that are lists arrive as tuples.
+"""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, Any, TypeAlias, TypeVar, get_args
+
+from simulator.dtypes import Array
+
+Known: TypeAlias = Annotated[Array, "known"]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Lowering:
+    function: Callable[..., Any]
+    since: int = 1
+
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.function, eval_str=True)
+
+    @cached_property
+    def known_inputs(self) -> tuple[int, ...]:
+        return tuple(
+            at
+            for at, parameter in enumerate(self.signature.parameters.values())
+            if Known in (parameter.annotation, *get_args(parameter.annotation))
+        )
+
+    @cached_property
+    def takes_trace(self) -> bool:
+        return "trace" in self.signature.parameters
+
+    def mismatch(self, input_count: int, attributes: Collection[str]) -> str | None:
+        """Why it cannot take a node with so many inputs and these attributes, if it cannot."""
+        keywords = [*attributes, *["trace"] * self.takes_trace]
+        try:
+            self.signature.bind(*[None] * input_count, **dict.fromkeys(keywords))
+        except TypeError as error:
+            text = str(error).replace("positional arguments", "inputs")
+            return text.replace("keyword argument", "attribute").replace("argument", "part")
+        return None
+
+
+LOWERINGS: dict[tuple[str, str], list[Lowering]] = defaultdict(list)
+
+
+def operator(name: str, *, since: int = 1, domain: str = "") -> Callable[[Function], Function]:
+    """Register a lowering. It serves from opset `since` until a later one takes over."""
+
+    def register(function: Function) -> Function:
+        LOWERINGS[domain, name].append(Lowering(function, since))
+        return function
+
+    return register
+
+
+def find_lowering(domain: str, name: str, opset: int) -> Lowering | None:
+    usable = [found for found in LOWERINGS.get((domain, name), ()) if found.since <= opset]
+    return max(usable, key=lambda lowering: lowering.since, default=None)

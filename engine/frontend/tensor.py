@@ -1,0 +1,150 @@
+"""What a lowering computes with: tensors that record each primitive applied to them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from simulator.constant import Constant
+from simulator.dtypes import DType, Shape
+from simulator.errors import DeviceError
+from simulator.expr import operations as ops
+from simulator.expr.tree import Cast, Expr, Number, Placeholder
+from simulator.primitive import Primitive
+from simulator.primitives.contraction import MatMul
+from simulator.primitives.gather import Gather
+from simulator.primitives.join import Concat
+from simulator.primitives.map import Map
+from simulator.primitives.reduce import Combiner, Reduce
+from simulator.primitives.view import Broadcast, Reshape, Slice, Transpose
+from simulator.program import Value
+
+if TYPE_CHECKING:
+    from engine.frontend.trace import Trace
+
+# What an ONNX value is while it is traced: a tensor, a sequence, or an empty optional.
+Traced: TypeAlias = "Tensor | list[Traced] | None"
+
+
+def _operator(
+    operation: ops.Operation, *, reflected: bool = False
+) -> Callable[[Tensor, Tensor | Number], Tensor]:
+    def method(self: Tensor, other: Tensor | Number) -> Tensor:
+        return apply(operation, other, self) if reflected else apply(operation, self, other)
+
+    return method
+
+
+class Tensor:
+    """Methods follow numpy's. Axes may be negative; operands must be of one dtype."""
+
+    __slots__ = ("dtype", "shape", "trace", "value")
+    __array_ufunc__ = None
+
+    def __init__(self, trace: Trace, value: Value) -> None:
+        self.trace = trace
+        self.value = value
+        self.shape: Shape = value.shape
+        self.dtype: DType = value.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return self.value.size
+
+    @property
+    def constant(self) -> Constant | None:
+        return self.value.constant
+
+    def like(self, values: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
+        """A constant in the same trace, by default of the same dtype."""
+        return self.trace.constant(np.asarray(values, self.dtype if dtype is None else dtype))
+
+    def axis(self, axis: int) -> int:
+        return checked_axis(axis, len(self.shape))
+
+    __add__, __radd__ = _operator(ops.add), _operator(ops.add, reflected=True)
+    __sub__, __rsub__ = _operator(ops.subtract), _operator(ops.subtract, reflected=True)
+    __mul__, __rmul__ = _operator(ops.multiply), _operator(ops.multiply, reflected=True)
+    __truediv__, __rtruediv__ = _operator(ops.divide), _operator(ops.divide, reflected=True)
+    __lt__, __le__ = _operator(ops.less_than), _operator(ops.less_than_equal)
+    __gt__, __ge__ = _operator(ops.greater_than), _operator(ops.greater_than_equal)
+
+    def __neg__(self) -> Tensor:
+        return apply(ops.negate, self)
+
+    def __matmul__(self, other: Tensor) -> Tensor:
+        return emit(MatMul(), self, other)
+
+    def astype(self, dtype: DTypeLike) -> Tensor:
+        return self if self.dtype == dtype else apply(lambda x: Cast(x, dtype), self)
+
+    def reshape(self, shape: Iterable[int]) -> Tensor:
+        """Every extent must be given: -1 is ambiguous for an empty tensor."""
+        return emit(Reshape(tuple(map(int, shape))), self)
+
+    def transpose(self, order: Iterable[int]) -> Tensor:
+        return emit(Transpose(tuple(map(self.axis, order))), self)
+
+    def swapaxes(self, first: int, second: int) -> Tensor:
+        order = list(range(self.ndim))
+        order[self.axis(first)], order[self.axis(second)] = self.axis(second), self.axis(first)
+        return self.transpose(order)
+
+    def broadcast_to(self, shape: Iterable[int]) -> Tensor:
+        return emit(Broadcast(tuple(map(int, shape))), self)
+
+    def along(self, axis: int, rank: int) -> Tensor:
+        """This vector, shaped to broadcast along one axis of a tensor of `rank`."""
+        return self.reshape((self.size,) + (1,) * (rank - 1 - checked_axis(axis, rank)))
+
+    def slice(self, axis: int, start: int | None, stop: int | None, step: int = 1) -> Tensor:
+        """With Python's rules for the bounds."""
+        ranges = list(map(range, self.shape))
+        ranges[self.axis(axis)] = ranges[self.axis(axis)][start:stop:step]
+        return emit(Slice(tuple(ranges)), self)
+
+    def take(self, indices: Tensor, axis: int) -> Tensor:
+        return emit(Gather(self.axis(axis)), self, indices)
+
+    def reduce(self, combiner: Combiner, axes: Iterable[int], *, keepdims: bool = True) -> Tensor:
+        chosen = tuple(sorted(set(map(self.axis, axes))))
+        result = emit(Reduce(combiner, chosen), self)
+        if keepdims:
+            return result
+        return result.reshape(n for axis, n in enumerate(self.shape) if axis not in chosen)
+
+
+def checked_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise DeviceError(f"axis {axis} is out of range for rank {rank}")
+    return int(axis) % rank
+
+
+def emit(primitive: Primitive, *inputs: Tensor) -> Tensor:
+    """Apply a primitive with one result. `Trace.emit` takes any other."""
+    [result] = inputs[0].trace.emit(primitive, *inputs)
+    return result
+
+
+def apply(formula: Callable[..., Expr], *operands: Tensor | Number) -> Tensor:
+    """Map a formula over tensors that broadcast together. It is called once, on placeholders."""
+    tensors: list[Tensor] = []
+    arguments: list[Expr | Number] = []
+    for operand in operands:
+        if isinstance(operand, Tensor):
+            tensors.append(operand)
+            arguments.append(Placeholder(len(tensors)))
+        else:
+            arguments.append(operand)
+    return emit(Map((formula(*arguments),)), *tensors)
+
+
+def concatenate(tensors: Sequence[Tensor], axis: int) -> Tensor:
+    return emit(Concat(tensors[0].axis(axis)), *tensors)

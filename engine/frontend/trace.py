@@ -1,0 +1,92 @@
+"""Records primitives into a program, and folds those whose inputs are constants."""
+
+from collections.abc import Iterable, Sequence
+
+from engine.frontend.model import OnnxNode
+from engine.frontend.tensor import Tensor
+from engine.limits import Limits
+from simulator.constant import SMALL_BYTES, Constant, derive
+from simulator.dtypes import Array
+from simulator.primitive import Primitive
+from simulator.program import Node, Program, TensorType, Value
+
+
+class Trace:
+    node: OnnxNode  # the one being lowered: primitives inherit its name and its mark
+
+    def __init__(self, limits: Limits, *, fold_all: bool = False) -> None:
+        """With `fold_all`, even a broadcast of a constant is a constant."""
+        self.limits = limits
+        self.fold_all = fold_all
+        self.inputs: list[Value] = []
+        self.nodes: list[Node] = []
+        self.name = ""  # for the values made from now on
+        self._constants: dict[Constant, Tensor] = {}
+        self._foldable: dict[Value, Constant] = {}  # left as steps, though their values are known
+
+    def input(self, type: TensorType, name: str) -> Tensor:
+        self._check(type, name)
+        self.inputs.append(Value(*type, name))
+        return Tensor(self, self.inputs[-1])
+
+    def constant(self, source: Array | Constant, name: str = "") -> Tensor:
+        constant = source if isinstance(source, Constant) else Constant.of(source)
+        if constant not in self._constants:
+            self._constants[constant] = Tensor(self, Value.of(constant, name or self.name))
+        return self._constants[constant]
+
+    def emit(self, primitive: Primitive, *operands: Tensor) -> list[Tensor]:
+        inputs = tuple([operand.value for operand in operands])
+        types = primitive.infer(inputs)
+        for type in types:
+            self._check(type, self.name)
+        sources = [found for value in inputs if (found := self._known(value))]
+        results: Sequence[Constant] = ()
+        if len(sources) == len(inputs) and primitive.repeatable and not primitive.bodies:
+            results = derive(primitive, sources, types)
+            if self.fold_all or _worth_folding(inputs, types):
+                name = _weight_name(inputs)
+                return [self.constant(self._affordable(result), name) for result in results]
+        outputs = tuple([Value(*type, self.name) for type in types])
+        self._foldable.update(zip(outputs, results, strict=False))
+        self.nodes.append(Node(primitive, inputs, outputs, (self.node.origin,), self.node.mark))
+        return [Tensor(self, value) for value in outputs]
+
+    def known(self, tensor: Tensor) -> Array | None:
+        """A tensor's values, if they do not depend on the inputs."""
+        constant = self._known(tensor.value)
+        return None if constant is None else self._affordable(constant).evaluate()
+
+    def finish(self, outputs: Iterable[Tensor]) -> Program:
+        self._constants.clear()  # they point back here, and a cycle would outlive the trace
+        return Program(tuple(self.inputs), tuple(self.nodes), tuple(t.value for t in outputs))
+
+    def _known(self, value: Value) -> Constant | None:
+        return value.constant or self._foldable.get(value)
+
+    def _affordable(self, constant: Constant) -> Constant:
+        if constant.peak_bytes > self.limits.max_folded_bytes:
+            subject = f"the size in bytes of the folded constant {self.name!r}"
+            self.limits.check("max_folded_bytes", constant.peak_bytes, subject)
+        return constant
+
+    def _check(self, type: TensorType, name: str) -> None:
+        nbytes, rank = type.dtype.itemsize, len(type.shape)
+        for extent in type.shape:
+            nbytes *= extent or 1  # an empty tensor's other extents must be sane too
+        if nbytes > self.limits.max_tensor_bytes or rank > self.limits.max_tensor_rank:
+            self.limits.check("max_tensor_rank", rank, f"the rank of {name!r}")
+            self.limits.check("max_tensor_bytes", nbytes, f"the size in bytes of {name!r}, {type},")
+
+
+def _worth_folding(inputs: Sequence[Value], types: Sequence[TensorType]) -> bool:
+    """Broadcasting or widening a large constant would trade a cheap step for tile memory."""
+    if not all(value.constant for value in inputs):
+        return False
+    made = sum([type.nbytes for type in types])
+    return made <= SMALL_BYTES or made <= sum(value.nbytes for value in set(inputs))
+
+
+def _weight_name(inputs: Sequence[Value]) -> str:
+    """A folded weight keeps the name that its owner knows it by."""
+    return next((value.name for value in inputs if value.nbytes > SMALL_BYTES), "")

@@ -1,0 +1,38 @@
+"""A device program, bound to a device's arena."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from engine.host.binder import Binder, BoundProgram
+from simulator.arena import Allocator, ArenaFull
+from simulator.device import Device
+from simulator.dtypes import Array
+from simulator.program import Program
+
+
+class HostPlan:
+    """Bound when first needed, and again if the arena has moved. Use it in a device's turn."""
+
+    def __init__(self, program: Program, device: Device) -> None:
+        self.program = program
+        self.device = device
+        self.bodies_run: Counter[Program] = Counter()  # in the latest run
+        self._bound: BoundProgram | None = None
+
+    def bind(self) -> BoundProgram:
+        arena = self.device.arena
+        while self._bound is None:
+            try:
+                binder = Binder(arena.memory, Allocator(arena.memory.size), self.bodies_run)
+                self._bound = binder.bind(self.program)
+                arena.tenants.add(self)
+            except ArenaFull as full:
+                arena.grow(full.needed_bytes)
+        return self._bound
+
+    def unbind(self) -> None:
+        self._bound = None
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        self.bodies_run.clear()
+        return self.bind()(inputs)

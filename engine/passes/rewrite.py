@@ -1,0 +1,73 @@
+"""Applies local rules to a program, in one sweep from its inputs to its outputs."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from simulator.primitive import Primitive
+from simulator.program import Node, Origin, Program, Value
+
+
+class Sweep:
+    """What a rule may ask about the part of the program before its node."""
+
+    def __init__(self, program: Program) -> None:
+        self.producers: dict[Value, Node] = {}
+        self.read_counts = dict(program.read_counts)
+
+    def sole_source(self, value: Value, reader: Node) -> Node | None:
+        """The node that makes `value`, if only `reader` needs it and no mark stands between."""
+        source = self.producers.get(value)
+        if source and source.mark == reader.mark and self.read_counts.get(value, 1) == 1:
+            return source
+        return None
+
+
+# A rule gives None to decline, a value that stands for the node's only output, or nodes that make
+# the same outputs. The nodes that it leaves unread go with the dead code.
+Rule = Callable[[Node, Sweep], Value | list[Node] | None]
+
+
+def rewrite(program: Program, rules: Mapping[type[Primitive], Rule]) -> Program:
+    """`rules` has a rule for each class of primitive that it is interested in."""
+    sweep = Sweep(program)
+    renamed: dict[Value, Value] = {}
+    nodes: list[Node] = []
+    changed = False
+    for original in program.nodes:
+        node = original.reading(renamed)
+        rule = rules.get(type(node.primitive))
+        result = rule(node, sweep) if rule else None
+        changed |= result is not None
+        if isinstance(result, Value):
+            renamed[node.outputs[0]] = result
+            gained = sweep.read_counts.get(node.outputs[0], 0) - (result in node.inputs)
+            sweep.read_counts[result] = sweep.read_counts.get(result, 0) + gained
+            continue
+        for made in [node] if result is None else result:
+            nodes.append(made)
+            for value in made.outputs:
+                sweep.producers[value] = made
+    if not changed:
+        return program
+    outputs = tuple(renamed.get(value, value) for value in program.outputs)
+    return drop_dead_code(Program(program.inputs, tuple(nodes), outputs))
+
+
+def drop_dead_code(program: Program) -> Program:
+    needed = set(program.outputs)
+    kept = []
+    for node in reversed(program.nodes):
+        if not needed.isdisjoint(node.outputs):
+            needed.update(node.inputs)
+            kept.append(node)
+    if len(kept) == len(program.nodes):
+        return program
+    return Program(program.inputs, tuple(kept[::-1]), program.outputs)
+
+
+def merged_origins(nodes: Sequence[Node]) -> tuple[Origin, ...]:
+    return tuple(dict.fromkeys([origin for node in nodes for origin in node.origins]))
+
+
+def replacing(nodes: Sequence[Node], primitive: Primitive, *inputs: Value) -> Node:
+    """One node that does the work of a chain of them, and makes the last one's outputs."""
+    return Node(primitive, inputs, nodes[-1].outputs, merged_origins(nodes), nodes[-1].mark)

@@ -1,0 +1,56 @@
+"""Checks what a caller passes against the model's signature."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from engine.errors import InvalidInput
+from engine.frontend.model import Model, Symbol
+from engine.frontend.stage import Form
+from engine.runtime.executable import Data, State
+from engine.signature import TensorSpec
+from simulator.dtypes import STRING
+from simulator.program import TensorType
+
+Shapes = Mapping[str, Sequence[int]]
+
+
+def checked_inputs(model: Model, inputs: Mapping[str, Any]) -> State:
+    model.signature.check_names(inputs)
+    return {
+        symbol: _checked(spec, inputs[spec.name])
+        for symbol, spec in zip(model.graph.inputs, model.signature.inputs, strict=True)
+        if spec.name in inputs
+    }
+
+
+def _checked(spec: TensorSpec, given: Any) -> Data:
+    if not spec.is_tensor and given is None:
+        return None
+    if not spec.is_tensor and isinstance(given, list):
+        return [_checked(spec, item) for item in given]
+    array = np.asarray(given)
+    if array.dtype.kind == "U" and spec.dtype == STRING:
+        array = array.astype(STRING)
+    if array.dtype != spec.dtype:
+        raise InvalidInput(f"input {spec.name!r} expects {spec.dtype}, got {array.dtype}")
+    if spec.is_tensor:
+        spec.check_shape(array.shape)
+    return array
+
+
+def checked_shapes(model: Model, shapes: Shapes) -> dict[Symbol, Form]:
+    """The inputs' forms. An input whose declared shape is static need not be given."""
+    model.signature.check_names(model.signature.required | shapes.keys())
+    forms: dict[Symbol, Form] = {}
+    for symbol, spec in zip(model.graph.inputs, model.signature.inputs, strict=True):
+        if spec.optional and spec.name not in shapes:
+            continue
+        shape = shapes.get(spec.name, spec.shape if spec.is_static else None)
+        if shape is None or not spec.is_tensor:
+            declared = "no shape" if spec.shape is None else f"the shape {list(spec.shape)}"
+            raise InvalidInput(f"input {spec.name!r} declares {declared}; give it a concrete one")
+        spec.check_shape(shape)
+        forms[symbol] = TensorType(tuple(map(int, shape)), spec.dtype)
+    return forms

@@ -1,0 +1,36 @@
+"""The Python way to run a model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from engine.dataflow import DataFlow
+from engine.frontend.load import ModelSource, load_model
+from engine.options import CompileOptions
+from engine.runtime.compiled import CompiledModel
+from engine.runtime.requests import Shapes
+from engine.runtime.steps import run_step
+from simulator.device import Device
+
+
+class InferenceSession:
+    """A model on a device. It takes any shapes that the model does, and compiles for each once."""
+
+    def __init__(
+        self,
+        model: ModelSource,
+        *,
+        dataflow: DataFlow | None = None,
+        device: Device | None = None,
+        options: CompileOptions | None = None,
+    ) -> None:
+        self._dataflow = dataflow or DataFlow()
+        loaded = load_model(model, anchors=tuple(self._dataflow.anchors))
+        self._compiled = CompiledModel(loaded, device or Device(), options or CompileOptions())
+
+    def prepare(self, shapes: Shapes | None = None) -> None:
+        """Compile for one batch of these shapes now, and not in the first run."""
+        self._compiled.prepare(shapes or {})
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Run one step. The arrays that come back are the caller's."""
+        return run_step(self._compiled, self._dataflow, inputs).outputs
