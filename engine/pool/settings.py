@@ -7,6 +7,7 @@ from pathlib import Path
 from engine.dataflow import DataFlow
 from engine.limits import Limits
 from engine.options import CompileOptions
+from engine.pool import host
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,8 +24,22 @@ class PoolSettings:
     compile_timeout: float = 600.0
     max_queue: int = 1024  # for each model, so that a flood of one leaves room for the others
     worker_memory_bytes: int | None = None  # None: all that the host or container has
-    resident_bytes: int | None = None  # of weights on each device. None: see `resident_budget`
+    resident_bytes: int | None = None  # of weights on each device. None: a share of the memory
     limits: Limits = field(default_factory=Limits)
+
+    @property
+    def device_count(self) -> int:
+        return self.devices or max(1, min(4, host.usable_cores() // self.threads_per_device))
+
+    @property
+    def memory_bytes(self) -> int:
+        return self.worker_memory_bytes or host.usable_memory_bytes()
+
+    @property
+    def weight_budget_bytes(self) -> int:
+        """A third of a device's share, leaving room for prepared weights, loading and the arena."""
+        share = min(self.memory_bytes, host.usable_memory_bytes() // self.device_count)
+        return self.resident_bytes or share // 3
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,130 @@
+"""What lies between the pool and one worker: a socket, and shared memory.
+
+A message is a length and a pickle of our own making, in which a caller's bytes are only ever
+data. Large arrays stay out of the pickle and cross in a shared file.
+"""
+
+import mmap
+import os
+import pickle
+import struct
+from collections.abc import Sequence
+from enum import IntEnum
+from itertools import cycle
+from typing import Any
+
+import numpy as np
+
+MAX_JOBS = 2  # in flight on one worker: the one it works on, and the next
+FILES = 2 * MAX_JOBS + 1  # for each job a file out and a file back, and the progress page
+LARGE_BYTES = 32 << 10
+HEADER = struct.Struct("<QQ")  # the pickle's bytes, and the number of arrays in the shared file
+SIZE = struct.Struct("<Q")
+
+
+class Lane:
+    """One direction of the channel. Messages that carry large arrays take its files in turn.
+
+    At most `MAX_JOBS` such messages are unread, so a file is empty again when its turn comes.
+    """
+
+    def __init__(self, files: Sequence[int]) -> None:
+        self._files = cycle(files)
+
+    def encode(self, message: object) -> bytes:
+        large: list[memoryview] = []
+
+        def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
+            view = buffer.raw()
+            if view.nbytes >= LARGE_BYTES:
+                large.append(view)
+            return view.nbytes < LARGE_BYTES
+
+        body = pickle.dumps(message, protocol=5, buffer_callback=keep_in_band)
+        if large:
+            self._write(large)
+        return HEADER.pack(len(body), len(large)) + body
+
+    def decode(self, body: bytes | bytearray, arrays: int) -> Any:
+        return pickle.loads(body, buffers=self._read(arrays) if arrays else ())
+
+    def _write(self, views: list[memoryview]) -> None:
+        with self._next_file("wb") as file:
+            for view in views:
+                file.write(SIZE.pack(view.nbytes))
+                file.write(view)
+
+    def _read(self, count: int) -> list[Any]:
+        arrays = []
+        with self._next_file("rb") as file:
+            for _ in range(count):
+                [size] = SIZE.unpack(file.read(SIZE.size))
+                arrays.append(np.empty(size, np.uint8))
+                file.readinto(arrays[-1])
+            os.ftruncate(file.fileno(), 0)
+        return arrays
+
+    def _next_file(self, mode: str) -> Any:
+        file = next(self._files)
+        os.lseek(file, 0, os.SEEK_SET)
+        return os.fdopen(file, mode, closefd=False)
+
+
+class Phase(IntEnum):
+    COMPILE = 0
+    RUN = 1
+
+
+class Progress:
+    """A shared page on which the worker says what it is doing, at the cost of a store.
+
+    From it the pool tells a slow job from a hung one, and which request killed a worker.
+    """
+
+    WHOLE_JOB = -1
+    _STEPS, _JOB, _CALL, _PHASE, _RECALLED = range(5)
+
+    def __init__(self, file: int) -> None:
+        os.ftruncate(file, mmap.PAGESIZE)
+        self._words = memoryview(mmap.mmap(file, mmap.PAGESIZE)).cast("q")
+
+    def begin_job(self, number: int) -> None:
+        self._words[self._CALL] = self.WHOLE_JOB
+        self._words[self._JOB] = number
+        self.begin_step(Phase.RUN)
+
+    def begin_call(self, index: int) -> None:
+        self._words[self._CALL] = index
+
+    def begin_step(self, phase: Phase) -> None:
+        self._words[self._PHASE] = phase
+        self._words[self._STEPS] += 1
+
+    def recall(self, number: int) -> None:
+        """The pool's one word: skip this job."""
+        self._words[self._RECALLED] = number
+
+    @property
+    def is_recalled(self) -> bool:
+        return self._words[self._RECALLED] == self.job
+
+    @property
+    def steps(self) -> int:
+        return self._words[self._STEPS]
+
+    @property
+    def job(self) -> int:
+        return self._words[self._JOB]
+
+    @property
+    def call(self) -> int:
+        return self._words[self._CALL]
+
+    @property
+    def phase(self) -> Phase:
+        return Phase(self._words[self._PHASE])
+
+
+def open_channel(files: Sequence[int]) -> tuple[Lane, Lane, Progress]:
+    """The lane of jobs, the lane of answers and the page, over `FILES` shared files."""
+    return Lane(files[:MAX_JOBS]), Lane(files[MAX_JOBS:-1]), Progress(files[-1])

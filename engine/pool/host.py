@@ -1,0 +1,71 @@
+"""What the pool asks of the operating system. Its limits and guarantees hold on Linux."""
+
+import ctypes
+import math
+import mmap
+import os
+import resource
+import signal
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+LINUX = sys.platform == "linux"
+PR_SET_PDEATHSIG = 1
+_libc = ctypes.CDLL(None)
+
+
+def usable_cores() -> int:
+    """The cores that affinity and the container's CPU quota leave to this process."""
+    cores = len(os.sched_getaffinity(0)) if LINUX else os.cpu_count() or 1
+    match _cgroup_numbers("cpu.max", "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"):
+        case [quota, period]:
+            return min(cores, math.ceil(quota / period))
+        case _:
+            return cores
+
+
+def usable_memory_bytes() -> int:
+    physical = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+    return min([physical, *_cgroup_numbers("memory.max", "memory/memory.limit_in_bytes")])
+
+
+def _cgroup_numbers(*names: str) -> list[int]:
+    """The numbers in those files that exist. No limit is spelt `max` in v2, and -1 in v1."""
+    files = [Path("/sys/fs/cgroup", name) for name in names]
+    words = [word for file in files if file.exists() for word in file.read_text().split()]
+    return [int(word) for word in words if word.isdigit()]
+
+
+def resident_bytes(pid: int) -> int:
+    """Zero for a process that has gone."""
+    try:
+        return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * mmap.PAGESIZE
+    except OSError:
+        return 0
+
+
+def anonymous_file() -> int:
+    """Shared memory with no name: it cannot outlive its holders, and /dev/shm does not bound it."""
+    if LINUX:
+        return os.memfd_create("ipuserve")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+def confine(memory_bytes: int) -> None:
+    """Make this process die with its parent, and before it when memory runs out."""
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    if LINUX:
+        _libc.prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+        with suppress(OSError):  # some sandboxes mount /proc read-only
+            Path("/proc/self/oom_score_adj").write_text("1000")
+        with suppress(ValueError):  # a lower limit is in force already
+            resource.setrlimit(resource.RLIMIT_DATA, (memory_bytes, memory_bytes))
+
+
+def return_free_memory() -> None:
+    """glibc keeps freed pages in the middle of its heap until it is asked for them."""
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)
