@@ -1,11 +1,21 @@
-"""The record of one run, which may have served several requests."""
+"""What a request asks for, and the record of the run that served it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
 Tensors = Mapping[str, NDArray[Any]]
+
+
+class Call(NamedTuple):
+    """One request's inputs, and the outputs that it wants. None means all."""
+
+    inputs: Tensors
+    outputs: Sequence[str] | None
+
+    def choose(self, outputs: Tensors) -> Tensors:
+        return outputs if self.outputs is None else {name: outputs[name] for name in self.outputs}
 
 
 class Execution(NamedTuple):

@@ -1,10 +1,10 @@
 """The jobs that the pool sends to a worker, and the answers. Every job gets one, in order."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from engine.batching.execution import Execution, Tensors
+from engine.batching.execution import Call, Execution
 from engine.batching.verdict import Verdict
 from engine.errors import EngineError
 from engine.options import CompileOptions
@@ -48,13 +48,6 @@ class Inspect:
     shapes: Mapping[str, tuple[int, ...]]
     device: Mapping[str, Any]
     options: CompileOptions | None
-
-
-class Call(NamedTuple):
-    """One request's inputs, and the outputs that it wants. None means all."""
-
-    inputs: Tensors
-    outputs: Sequence[str] | None
 
 
 class Infer(NamedTuple):

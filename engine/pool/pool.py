@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
-from engine.batching.execution import Tensors
+from engine.batching.execution import Call, Tensors
 from engine.errors import DeviceLost, InvalidModel, InvalidOption, Overloaded
 from engine.options import CompileOptions
-from engine.pool.messages import Call, Inspect
+from engine.pool.messages import Inspect
 from engine.pool.model import PooledModel
 from engine.pool.queue import Request
 from engine.pool.scheduler import Reply, Scheduler

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
-from engine.pool.messages import Call, Inspect
+from engine.batching.execution import Call
+from engine.pool.messages import Inspect
 from engine.pool.stats import ModelStats
 
 LOOKAHEAD = 256  # how far down the queue to look for requests of the same shapes

@@ -9,11 +9,11 @@ import time
 from collections.abc import Iterable
 from typing import Any, NamedTuple, cast
 
-from engine.batching.execution import Execution, Tensors
+from engine.batching.execution import Call, Execution, Tensors
 from engine.errors import DeviceLost, EngineError, Refusal, TimedOut
 from engine.pool.channel import MAX_JOBS
 from engine.pool.device import Job, PoolDevice, log
-from engine.pool.messages import Call, Description, Infer, Inferred, Inspect, Load
+from engine.pool.messages import Description, Infer, Inferred, Inspect, Load
 from engine.pool.model import Batch, PooledModel
 from engine.pool.queue import Request
 from engine.pool.settings import PoolSettings
