@@ -12,15 +12,17 @@ named `trace` receives the trace. Attributes that are lists arrive as tuples.
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any, TypeAlias, TypeVar, get_args
 
 from simulator.dtypes import Array
+from simulator.errors import DeviceError
 
 Known: TypeAlias = Annotated[Array, "known"]
 Function = TypeVar("Function", bound=Callable[..., Any])
+Choice = TypeVar("Choice")
 
 
 @dataclass(frozen=True)
@@ -71,3 +73,10 @@ def operator(name: str, *, since: int = 1, domain: str = "") -> Callable[[Functi
 def find_lowering(domain: str, name: str, opset: int) -> Lowering | None:
     usable = [found for found in LOWERINGS.get((domain, name), ()) if found.since <= opset]
     return max(usable, key=lambda lowering: lowering.since, default=None)
+
+
+def chosen(attribute: str, value: object, choices: Mapping[Any, Choice]) -> Choice:
+    """What an attribute's value stands for."""
+    if value not in choices:
+        raise DeviceError(f"{attribute} must be one of {list(choices)}, got {value!r}")
+    return choices[value]

@@ -9,13 +9,14 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from simulator.constant import Constant
-from simulator.dtypes import DType, Shape
+from simulator.dtypes import STRING, DType, Shape, working_type
 from simulator.errors import DeviceError
 from simulator.expr import operations as ops
 from simulator.expr.tree import Cast, Expr, Number, Placeholder
 from simulator.primitive import Primitive
 from simulator.primitives.contraction import MatMul
 from simulator.primitives.gather import Gather
+from simulator.primitives.generate import Iota
 from simulator.primitives.join import Concat
 from simulator.primitives.map import Map
 from simulator.primitives.reduce import Combiner, Reduce
@@ -66,6 +67,10 @@ class Tensor:
         """A constant in the same trace, by default of the same dtype."""
         return self.trace.constant(np.asarray(values, self.dtype if dtype is None else dtype))
 
+    def zero(self) -> Tensor:
+        """The scalar that fills gaps in a tensor of this dtype."""
+        return self.like("" if self.dtype == STRING else 0)
+
     def axis(self, axis: int) -> int:
         return checked_axis(axis, len(self.shape))
 
@@ -85,9 +90,18 @@ class Tensor:
     def astype(self, dtype: DTypeLike) -> Tensor:
         return self if self.dtype == dtype else apply(lambda x: Cast(x, dtype), self)
 
+    def widened(self) -> Tensor:
+        """In a type that can accumulate: narrow floats become float32."""
+        return self.astype(working_type(self.dtype))
+
     def reshape(self, shape: Iterable[int]) -> Tensor:
         """Every extent must be given: -1 is ambiguous for an empty tensor."""
         return emit(Reshape(tuple(map(int, shape))), self)
+
+    def without(self, axes: Iterable[int]) -> Tensor:
+        """Drop these axes, of extent 1."""
+        dropped = set(map(self.axis, axes))
+        return self.reshape(n for axis, n in enumerate(self.shape) if axis not in dropped)
 
     def transpose(self, order: Iterable[int]) -> Tensor:
         return emit(Transpose(tuple(map(self.axis, order))), self)
@@ -110,15 +124,16 @@ class Tensor:
         ranges[self.axis(axis)] = ranges[self.axis(axis)][start:stop:step]
         return emit(Slice(tuple(ranges)), self)
 
+    def flip(self, axis: int) -> Tensor:
+        return self.slice(axis, None, None, -1)
+
     def take(self, indices: Tensor, axis: int) -> Tensor:
         return emit(Gather(self.axis(axis)), self, indices)
 
     def reduce(self, combiner: Combiner, axes: Iterable[int], *, keepdims: bool = True) -> Tensor:
         chosen = tuple(sorted(set(map(self.axis, axes))))
         result = emit(Reduce(combiner, chosen), self)
-        if keepdims:
-            return result
-        return result.reshape(n for axis, n in enumerate(self.shape) if axis not in chosen)
+        return result if keepdims else result.without(chosen)
 
 
 def checked_axis(axis: int, rank: int) -> int:
@@ -148,3 +163,9 @@ def apply(formula: Callable[..., Expr], *operands: Tensor | Number) -> Tensor:
 
 def concatenate(tensors: Sequence[Tensor], axis: int) -> Tensor:
     return emit(Concat(tensors[0].axis(axis)), *tensors)
+
+
+def iota(trace: Trace, count: int) -> Tensor:
+    """0, 1, ... as int64. Unlike numpy's `arange`, it is held to the limits before it is made."""
+    [result] = trace.emit(Iota(int(count)))
+    return result

@@ -1,16 +1,16 @@
-"""Joining tensors."""
+"""Joining and padding tensors."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from simulator.dtypes import Array
+from simulator.dtypes import Array, Shape
 from simulator.errors import DeviceError
-from simulator.primitive import Kernel, Primitive
+from simulator.primitive import Kernel, Primitive, TunedPrimitive
 from simulator.primitives.map import memory_order_of
 from simulator.program import Node, TensorType, Value
-from simulator.rows import Labels, compact, spread
+from simulator.rows import SHARED, Labels, combined, compact, spread
 from simulator.work import Rearrangement, Work
 from simulator.workspace import Workspace
 
@@ -47,3 +47,41 @@ class Concat(Primitive):
     def memory_order(self, node: Node, inputs: Sequence[Array]) -> Sequence[int] | None:
         largest = max(inputs, key=lambda array: array.size)
         return memory_order_of(largest) if all(largest.strides) else None
+
+
+@dataclass(frozen=True)
+class Pad(TunedPrimitive):
+    """Surrounds a tensor with a scalar, its second input."""
+
+    before: Shape
+    after: Shape
+
+    def infer(self, inputs: Sequence[Value]) -> list[TensorType]:
+        x, fill = inputs
+        if fill.type != TensorType((), x.dtype):
+            raise DeviceError(f"cannot pad {x.type} with {fill.type}")
+        extents = zip(self.before, x.shape, self.after, strict=True)
+        return [TensorType(tuple(map(sum, extents)), x.dtype)]
+
+    def bind(self, inputs: Sequence[Array], outputs: Sequence[Array], space: Workspace) -> Kernel:
+        return self._pad
+
+    def _pad(self, x: Array, fill: Array, out: Array) -> None:
+        inside: tuple[slice, ...] = ()
+        for before, extent in zip(self.before, x.shape, strict=True):
+            out[(*inside, slice(before))] = out[(*inside, slice(before + extent, None))] = fill
+            inside += (slice(before, before + extent),)
+        out[(*inside, ...)] = x
+
+    def work(self, node: Node) -> list[Work]:
+        return [Rearrangement(node.outputs[0].nbytes)]
+
+    def rows(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
+        own, fill = labels
+        # Where the labels do not vary, the border joins the row that it surrounds.
+        widths = zip(self.before, self.after, own.shape, strict=True)
+        kept = [(0, 0) if n == 1 else (before, after) for before, after, n in widths]
+        return [combined(np.pad(own, kept, constant_values=SHARED) if kept else own, fill)]
+
+    def memory_order(self, node: Node, inputs: Sequence[Array]) -> Sequence[int] | None:
+        return memory_order_of(inputs[0]) if all(inputs[0].strides) else None

@@ -1,4 +1,4 @@
-"""Reductions."""
+"""Reductions and running totals."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,12 +7,13 @@ from typing import Any, Literal
 
 import numpy as np
 
-from simulator.dtypes import BOOL, Array, DType, is_float, kind, working_type
+from simulator.dtypes import BOOL, INT64, Array, DType, is_float, kind, working_type
 from simulator.errors import DeviceError
+from simulator.expr.operations import ARITHMETIC
 from simulator.primitive import Primitive
 from simulator.program import Node, TensorType, Value
 from simulator.rows import Labels, reduced
-from simulator.work import Reduction, Work
+from simulator.work import Elementwise, Reduction, Work
 
 Combiner = Literal["sum", "mean", "product", "max", "min"]
 UFUNCS: dict[Combiner, np.ufunc] = {
@@ -48,11 +49,74 @@ class Reduce(Primitive):
         return [np.asarray(total).astype(x.dtype, copy=False)]
 
     def work(self, node: Node) -> list[Work]:
-        [x], [result] = node.inputs, node.outputs
-        return [Reduction(result.size, x.size // max(1, result.size), x.dtype)]
+        return _reduction(node)
 
     def rows(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
         return [reduced(labels[0], self.axes)]
+
+
+@dataclass(frozen=True)
+class ArgReduce(Primitive):
+    """Where the first largest, or smallest, element is. The axis stays, with extent 1."""
+
+    axis: int
+    largest: bool
+
+    def infer(self, inputs: Sequence[Value]) -> list[TensorType]:
+        [x], axis = inputs, self.axis
+        if not x.shape[axis] or kind(x.dtype) not in "fiub":
+            raise DeviceError(f"axis {axis} of {x.type} holds no number to find")
+        return [TensorType((*x.shape[:axis], 1, *x.shape[axis + 1 :]), INT64)]
+
+    def compute(self, inputs: Sequence[Array]) -> list[Array]:
+        x = inputs[0].astype(working_type(inputs[0].dtype), copy=False)
+        return [(x.argmax if self.largest else x.argmin)(self.axis, keepdims=True)]
+
+    def work(self, node: Node) -> list[Work]:
+        return _reduction(node)
+
+    def rows(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
+        return [reduced(labels[0], [self.axis])]
+
+
+@dataclass(frozen=True)
+class Accumulate(Primitive):
+    """Running totals. An exclusive one leaves out the element at its own position."""
+
+    combiner: Combiner
+    axis: int
+    exclusive: bool = False
+
+    def infer(self, inputs: Sequence[Value]) -> list[TensorType]:
+        [x] = inputs
+        if kind(x.dtype) not in "fiu":
+            raise DeviceError(f"cannot take the running {self.combiner} of {x.dtype}")
+        return [x.type]
+
+    def compute(self, inputs: Sequence[Array]) -> list[Array]:
+        [x] = inputs
+        totals = UFUNCS[self.combiner].accumulate(x, self.axis, working_type(x.dtype))
+        if self.exclusive:
+            totals = np.roll(totals, 1, self.axis)
+            totals.swapaxes(0, self.axis)[:1] = identity(self.combiner, totals.dtype)
+        return [totals.astype(x.dtype, copy=False)]
+
+    def work(self, node: Node) -> list[Work]:
+        # Each tile totals its own run, learns the total before it, and adds that.
+        [x] = node.inputs
+        extent = x.shape[self.axis]
+        return [
+            Reduction(x.size // max(1, extent), extent, x.dtype),
+            Elementwise(x.size, x.dtype, ARITHMETIC.single),
+        ]
+
+    def rows(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
+        return [reduced(labels[0], [self.axis])]
+
+
+def _reduction(node: Node) -> list[Work]:
+    [x], [result] = node.inputs, node.outputs
+    return [Reduction(result.size, x.size // max(1, result.size), x.dtype)]
 
 
 def identity(combiner: Combiner, dtype: DType) -> Any:

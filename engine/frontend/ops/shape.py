@@ -1,13 +1,17 @@
 """Operators that read or change a tensor's shape."""
 
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from math import prod
 
 import numpy as np
 
-from engine.frontend.registry import Known, operator
+from engine.frontend.registry import Known, chosen, operator
 from engine.frontend.tensor import Tensor, Traced, checked_axis, concatenate, emit
+from engine.frontend.trace import Trace
 from simulator.dtypes import Array
 from simulator.errors import DeviceError
+from simulator.primitives.map import broadcast_shape
 from simulator.primitives.view import Slice
 
 
@@ -19,6 +23,11 @@ def identity(x: Traced) -> Traced:
 @operator("Shape")
 def shape(x: Tensor, *, start: int = 0, end: int | None = None) -> Array:
     return np.array(x.shape[start:end], np.int64)
+
+
+@operator("Size")
+def size(x: Tensor) -> Array:
+    return np.array(x.size, np.int64)
 
 
 @operator("Reshape")
@@ -36,6 +45,8 @@ def reshape(x: Tensor, shape: Known, *, allowzero: int = 0) -> Tensor:
 
 @operator("Flatten")
 def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
+    if abs(axis) > x.ndim:
+        raise DeviceError(f"axis {axis} is out of range for rank {x.ndim}")
     return x.reshape((prod(x.shape[:axis]), prod(x.shape[axis:])))
 
 
@@ -50,6 +61,33 @@ def unsqueeze_by_attribute(x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
     for axis in sorted(checked_axis(axis, x.ndim + len(axes)) for axis in axes):
         extents.insert(axis, 1)
     return x.reshape(extents)
+
+
+@operator("Squeeze", since=13)
+def squeeze(x: Tensor, axes: Known | None = None) -> Tensor:
+    return squeeze_by_attribute(x, axes=() if axes is None else tuple(axes.ravel().tolist()))
+
+
+@operator("Squeeze")
+def squeeze_by_attribute(x: Tensor, *, axes: tuple[int, ...] = ()) -> Tensor:
+    dropped = set(map(x.axis, axes)) or {axis for axis, n in enumerate(x.shape) if n == 1}
+    if any(x.shape[axis] != 1 for axis in dropped):
+        raise DeviceError(f"cannot squeeze axes {list(axes)} of {list(x.shape)}; each must be 1")
+    return x.without(dropped)
+
+
+@operator("Expand")
+def expand(x: Tensor, shape: Known) -> Tensor:
+    return x.broadcast_to(broadcast_shape(x.shape, tuple(shape.ravel().tolist())))
+
+
+@operator("Tile")
+def tile(x: Tensor, repeats: Known) -> Tensor:
+    if repeats.shape != (x.ndim,):
+        raise DeviceError(f"repeats {repeats.tolist()} must have one entry per axis of {x.ndim}")
+    pairs = list(zip(repeats.tolist(), x.shape, strict=True))
+    once = x.reshape(n for extent in x.shape for n in (1, extent))
+    return once.broadcast_to(n for pair in pairs for n in pair).reshape(map(prod, pairs))
 
 
 @operator("Transpose")
@@ -75,6 +113,53 @@ def slice_(
     return emit(Slice(tuple(ranges)), x)
 
 
-@operator("Gather")
-def gather(data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    return data.take(indices, axis)
+@operator("Slice")
+def slice_by_attribute(
+    x: Tensor, *, starts: tuple[int, ...], ends: tuple[int, ...], axes: tuple[int, ...] = ()
+) -> Tensor:
+    return slice_(x, np.array(starts), np.array(ends), np.array(axes) if axes else None)
+
+
+@operator("Split", since=13)
+def split(
+    x: Tensor, sizes: Known | None = None, *, axis: int = 0, num_outputs: int = 0, trace: Trace
+) -> tuple[Tensor, ...]:
+    count = len(trace.node.outputs)
+    if num_outputs not in (0, count):
+        raise DeviceError(f"num_outputs is {num_outputs}, but it has {count} outputs")
+    given = () if sizes is None else sizes.tolist()
+    return split_by_attribute(x, axis=axis, split=given, trace=trace)
+
+
+@operator("Split")
+def split_by_attribute(
+    x: Tensor, *, axis: int = 0, split: Sequence[int] = (), trace: Trace
+) -> tuple[Tensor, ...]:
+    extent, count = x.shape[x.axis(axis)], len(trace.node.outputs)
+    even = -(-extent // count)
+    sizes = split or [even] * (count - 1) + [extent - even * (count - 1)]
+    if sum(sizes) != extent or min(sizes) < 0:
+        raise DeviceError(f"cannot split an axis of {extent} into parts of {list(sizes)}")
+    return tuple(x.slice(axis, *bounds) for bounds in pairwise(accumulate(sizes, initial=0)))
+
+
+@operator("DepthToSpace")
+def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    batch, channels, height, width = x.shape
+    depth, block = channels // blocksize**2, (blocksize, blocksize)
+    layouts = {
+        "DCR": ((*block, depth), (0, 3, 4, 1, 5, 2)),
+        "CRD": ((depth, *block), (0, 1, 4, 2, 5, 3)),
+    }
+    parts, order = chosen("mode", mode, layouts)
+    spread = x.reshape((batch, *parts, height, width)).transpose(order)
+    return spread.reshape((batch, depth, height * blocksize, width * blocksize))
+
+
+@operator("SpaceToDepth")
+def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    batch, channels, height, width = x.shape
+    rows, columns = height // blocksize, width // blocksize
+    order = chosen("mode", mode, {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)})
+    blocks = x.reshape((batch, channels, rows, blocksize, columns, blocksize)).transpose(order)
+    return blocks.reshape((batch, channels * blocksize**2, rows, columns))

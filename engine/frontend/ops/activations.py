@@ -1,0 +1,98 @@
+"""Activation functions. They add a positive and a negative part where ONNX selects between them,
+because numpy's `where` is several times slower than its arithmetic."""
+
+from math import pi, sqrt
+
+from engine.frontend.registry import chosen, operator
+from engine.frontend.tensor import Tensor, apply
+from simulator.dtypes import FLOAT64, is_float
+from simulator.expr import operations as ops
+from simulator.expr.tree import Expr
+
+
+def _elu(x: Expr, alpha: float) -> Expr:
+    return ops.relu(x) + ops.expm1(ops.minimum(x, 0)) * alpha
+
+
+def _gelu_tanh(x: Expr) -> Expr:
+    slope = sqrt(2 / pi)
+    return (ops.tanh((ops.square(x) * (0.044715 * slope) + slope) * x) + 1) * x * 0.5
+
+
+def _softplus(x: Expr) -> Expr:
+    return ops.relu(x) + ops.log1p(ops.exp(-abs(x)))
+
+
+@operator("Celu")
+def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return apply(lambda x: ops.relu(x) + ops.minimum(ops.expm1(x / alpha) * alpha, 0), x)
+
+
+@operator("Elu")
+def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return apply(lambda x: _elu(x, alpha), x)
+
+
+@operator("Gelu")
+def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
+    return apply(chosen("approximate", approximate, {"none": ops.gelu_erf, "tanh": _gelu_tanh}), x)
+
+
+@operator("HardSigmoid")
+def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
+    return apply(lambda x: ops.clamp(x * alpha + beta, 0, 1), x)
+
+
+@operator("HardSwish")
+def hard_swish(x: Tensor) -> Tensor:
+    return apply(lambda x: ops.clamp(x * (1 / 6) + 0.5, 0, 1) * x, x)
+
+
+@operator("LeakyRelu")
+def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
+    if 0 < alpha <= 1:
+        return apply(lambda x: ops.maximum(x * alpha, x), x)
+    return apply(lambda x: ops.relu(x) + ops.minimum(x, 0) * alpha, x)
+
+
+@operator("Mish")
+def mish(x: Tensor) -> Tensor:
+    return apply(lambda x: ops.tanh(_softplus(x)) * x, x)
+
+
+@operator("PRelu")
+def parametric_relu(x: Tensor, slope: Tensor) -> Tensor:
+    return apply(lambda x, slope: ops.relu(x) + ops.minimum(x, 0) * slope, x, slope)
+
+
+@operator("Selu")
+def selu(x: Tensor, *, alpha: float = 1.67326319217681, gamma: float = 1.05070102214813) -> Tensor:
+    return apply(lambda x: _elu(x, alpha) * gamma, x)
+
+
+@operator("Shrink")
+def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
+    def formula(x: Expr) -> Expr:
+        return ops.select(x + bias, ops.select(x - bias, 0, x > lambd), x < -lambd)
+
+    return apply(formula, x if is_float(x.dtype) else x.astype(FLOAT64)).astype(x.dtype)
+
+
+@operator("Softplus")
+def softplus(x: Tensor) -> Tensor:
+    return apply(_softplus, x)
+
+
+@operator("Softsign")
+def softsign(x: Tensor) -> Tensor:
+    return apply(lambda x: x / (abs(x) + 1), x)
+
+
+@operator("Swish")
+def swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return apply(lambda x: ops.sigmoid(x * alpha) * x, x)
+
+
+@operator("ThresholdedRelu")
+def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return apply(lambda x: ops.select(x, 0, x > alpha), x)

@@ -1,0 +1,69 @@
+"""Padding and cropping."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from engine.frontend.registry import Known, chosen, operator
+from engine.frontend.tensor import Tensor, apply, emit, iota
+from simulator.errors import DeviceError
+from simulator.expr import operations as ops
+from simulator.expr.tree import Expr
+from simulator.primitives.join import Pad
+
+# Which of `last + 1` elements stands at a position that may lie outside them.
+SOURCES: dict[str, Callable[[Expr, int], Expr] | None] = {
+    "constant": None,
+    "edge": lambda at, last: ops.clamp(at, 0, last),
+    "reflect": lambda at, last: last - abs(ops.floor_remainder(at, max(1, 2 * last)) - last),
+    "wrap": lambda at, last: ops.floor_remainder(at, last + 1),
+}
+
+
+@operator("Pad", since=11)
+def pad(
+    x: Tensor,
+    pads: Known,
+    fill: Tensor | None = None,
+    axes: Known | None = None,
+    *,
+    mode: str = "constant",
+) -> Tensor:
+    padded = range(x.ndim) if axes is None else list(map(x.axis, axes.tolist()))
+    if pads.size != 2 * len(padded):
+        raise DeviceError(
+            f"pads {pads.tolist()} must have two entries for each of {len(padded)} axes"
+        )
+    widths = np.zeros((2, x.ndim), np.int64)
+    widths[:, padded] = pads.reshape(2, len(padded))
+    for axis, (front, back) in enumerate(np.maximum(-widths, 0).T.tolist()):
+        if front + back > x.shape[axis]:
+            raise DeviceError(f"cannot crop {front + back} from an axis of {x.shape[axis]}")
+        if front or back:
+            x = x.slice(axis, front, x.shape[axis] - back)
+    before, after = np.maximum(widths, 0).tolist()
+    if (source := chosen("mode", mode, SOURCES)) is None:
+        fill = x.zero() if fill is None or not fill.size else fill.reshape(())
+        return emit(Pad(tuple(before), tuple(after)), x, fill)
+    for axis, (front, extent, back) in enumerate(zip(before, x.shape, after, strict=True)):
+        if front or back:
+            if not extent:
+                raise DeviceError(f"{mode} padding has nothing to repeat: axis {axis} is empty")
+            positions = iota(x.trace, front + extent + back) - front
+            x = x.take(apply(source, positions, extent - 1), axis)
+    return x
+
+
+@operator("Pad")
+def pad_by_attribute(
+    x: Tensor, *, pads: Sequence[int], mode: str = "constant", value: float = 0.0
+) -> Tensor:
+    return pad(x, np.array(pads), x.like(value), mode=mode)
+
+
+@operator("CenterCropPad")
+def center_crop_pad(x: Tensor, shape: Known, *, axes: Sequence[int] = ()) -> Tensor:
+    axes = axes or range(x.ndim)
+    growth = shape - [x.shape[x.axis(axis)] for axis in axes]
+    before = np.sign(growth) * (abs(growth) // 2)
+    return pad(x, np.concatenate([before, growth - before]), None, np.array(axes))

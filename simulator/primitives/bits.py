@@ -1,0 +1,40 @@
+"""Reading the bits of one type as another."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import ml_dtypes
+
+from simulator.dtypes import Array, DType, is_float, is_integer
+from simulator.errors import DeviceError
+from simulator.primitive import Primitive
+from simulator.program import Node, TensorType, Value
+from simulator.rows import Labels
+from simulator.work import Work
+
+
+@dataclass(frozen=True)
+class BitCast(Primitive):
+    dtype: DType
+
+    def infer(self, inputs: Sequence[Value]) -> list[TensorType]:
+        [x] = inputs
+        if x.dtype.hasobject or self.dtype.hasobject or _bits(x.dtype) != _bits(self.dtype):
+            raise DeviceError(f"cannot read {x.dtype} as {self.dtype}: their widths differ")
+        return [TensorType(x.shape, self.dtype)]
+
+    def compute(self, inputs: Sequence[Array]) -> list[Array]:
+        return [inputs[0].view(self.dtype)]
+
+    def work(self, node: Node) -> list[Work]:
+        return []
+
+    def rows(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
+        return list(labels)
+
+
+def _bits(dtype: DType) -> int:
+    """On the host, types narrower than a byte still take a whole one."""
+    if is_float(dtype):
+        return int(ml_dtypes.finfo(dtype).bits)
+    return int(ml_dtypes.iinfo(dtype).bits) if is_integer(dtype) else 8 * dtype.itemsize

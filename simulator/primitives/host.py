@@ -1,0 +1,48 @@
+"""Work that an IPU leaves to its host, such as anything on strings."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from simulator.dtypes import Array, DType, Shape
+from simulator.errors import DeviceError
+from simulator.primitive import Primitive
+from simulator.primitives.map import broadcast_shape
+from simulator.program import Node, TensorType, Value
+from simulator.rows import Labels, combined, reduced
+from simulator.work import HostWork, Work
+
+
+@dataclass(frozen=True)
+class HostMap(Primitive):
+    """Calls `function(*inputs, *parameters)`, which treats each item apart from the others.
+
+    An item is the last `item_rank` axes of the inputs, and becomes one of shape `result_item`.
+    """
+
+    function: Callable[..., Array]
+    dtype: DType
+    parameters: tuple[Hashable, ...] = ()
+    item_rank: int = 0
+    result_item: Shape = ()
+
+    def infer(self, inputs: Sequence[Value]) -> list[TensorType]:
+        items = self._items(broadcast_shape(*[value.shape for value in inputs]))
+        return [TensorType(items + self.result_item, self.dtype)]
+
+    def compute(self, inputs: Sequence[Array]) -> list[Array]:
+        try:
+            return [np.asarray(self.function(*inputs, *self.parameters)).astype(self.dtype)]
+        except (ValueError, OverflowError) as fault:
+            raise DeviceError(str(fault)) from fault
+
+    def work(self, node: Node) -> list[Work]:
+        return [HostWork(sum(value.nbytes for value in node.inputs + node.outputs))]
+
+    def rows(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
+        own = reduced(combined(*labels), range(-self.item_rank, 0))
+        return [own.reshape(self._items(own.shape) + (1,) * len(self.result_item))]
+
+    def _items(self, shape: Shape) -> Shape:
+        return shape[: len(shape) - self.item_rank]
