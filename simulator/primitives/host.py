@@ -33,7 +33,7 @@ class HostMap(Primitive):
 
     def compute(self, inputs: Sequence[Array]) -> list[Array]:
         try:
-            return [np.asarray(self.function(*inputs, *self.parameters)).astype(self.dtype)]
+            return [np.asarray(self.function(*inputs, *self.parameters), self.dtype)]
         except (ValueError, OverflowError) as fault:
             raise DeviceError(str(fault)) from fault
 

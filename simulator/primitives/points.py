@@ -11,7 +11,7 @@ from simulator.primitive import Primitive
 from simulator.primitives.gather import check_indices
 from simulator.primitives.reduce import UFUNCS, Combiner
 from simulator.program import Node, TensorType, Value
-from simulator.rows import Labels, RowsMix, combined, compact, reduced
+from simulator.rows import Labels, RowsMix, combined, reduced
 from simulator.work import Rearrangement, Work
 
 Key = tuple[Array, ...]  # what numpy indexes by
@@ -47,7 +47,7 @@ class ByCoordinates:
 
     def selected(self, data: Shape, indices: Shape) -> Shape | None:
         batch = self.batch_axes
-        fits = 0 <= batch < len(indices) and batch + indices[-1] <= len(data)
+        fits = 0 <= batch < len(indices) and 0 < indices[-1] <= len(data) - batch
         if not fits or data[:batch] != indices[:batch]:
             return None
         return indices[:-1] + data[batch + indices[-1] :]
@@ -92,11 +92,8 @@ class Pick(Primitive):
         return [Rearrangement(node.outputs[0].nbytes)]
 
     def rows(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
-        data, indices = node.inputs
-        if indices.constant is None or labels[0].size == 1:
-            return [self.addressing.reachable(labels[0], labels[1], indices.shape)]
-        whole = np.broadcast_to(labels[0], data.shape)
-        return [compact(*self.compute([whole, indices.constant.evaluate()]))]
+        data, indices = labels
+        return [self.addressing.reachable(data, indices, node.inputs[1].shape)]
 
 
 @dataclass(frozen=True)

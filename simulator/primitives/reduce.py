@@ -15,13 +15,14 @@ from simulator.program import Node, TensorType, Value
 from simulator.rows import Labels, reduced
 from simulator.work import Elementwise, Reduction, Work
 
-Combiner = Literal["sum", "mean", "product", "max", "min"]
+Combiner = Literal["sum", "mean", "product", "max", "min", "log_sum_exp"]
 UFUNCS: dict[Combiner, np.ufunc] = {
     "sum": np.add,
     "mean": np.add,
     "product": np.multiply,
     "max": np.maximum,
     "min": np.minimum,
+    "log_sum_exp": np.logaddexp,
 }
 
 
@@ -121,7 +122,7 @@ def _reduction(node: Node) -> list[Work]:
 
 def identity(combiner: Combiner, dtype: DType) -> Any:
     """What a reduction of nothing gives."""
-    if combiner not in ("max", "min"):
+    if combiner in ("sum", "mean", "product"):
         return int(combiner == "product")
     if dtype == BOOL:
         return combiner == "min"

@@ -1,10 +1,15 @@
 """Gathering and scattering."""
 
+from math import prod
+
+import numpy as np
+
 from engine.frontend.registry import chosen, operator
 from engine.frontend.tensor import Tensor, apply, emit, iota
+from simulator.dtypes import FLOAT64, INT64, is_float, kind
 from simulator.errors import DeviceError
 from simulator.expr import operations as ops
-from simulator.primitives.points import AlongAxis, ByCoordinates, Pick, Scatter
+from simulator.primitives.points import Addressing, AlongAxis, ByCoordinates, Pick, Scatter
 from simulator.primitives.reduce import Combiner
 
 REDUCTIONS: dict[str, Combiner | None] = {
@@ -13,6 +18,7 @@ REDUCTIONS: dict[str, Combiner | None] = {
     "mul": "product",
     "max": "max",
     "min": "min",
+    "mean": "mean",
 }
 
 
@@ -28,7 +34,16 @@ def gather_elements(data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 
 @operator("GatherND")
 def gather_nd(data: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
-    return emit(Pick(ByCoordinates(batch_dims)), data, indices)
+    addressing = ByCoordinates(batch_dims)
+    known = data.trace.known(indices)
+    if known is None:
+        return emit(Pick(addressing), data, indices)
+    # Exporters index a mask so. As a plain gather it is faster, and can be proved safe to batch.
+    Pick(addressing).infer([data.value, indices.value])
+    key = addressing.key(data.shape, known)
+    indexed, rest = data.shape[: len(key)], data.shape[len(key) :]
+    offsets = sum(at % indexed[axis] * prod(indexed[axis + 1 :]) for axis, at in enumerate(key))
+    return data.reshape((prod(indexed), *rest)).take(indices.like(offsets, INT64), 0)
 
 
 @operator("Scatter")
@@ -36,16 +51,34 @@ def gather_nd(data: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
 def scatter_elements(
     data: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none"
 ) -> Tensor:
-    combiner = chosen("reduction", reduction, REDUCTIONS)
-    return emit(Scatter(AlongAxis(data.axis(axis)), combiner), data, indices, updates)
+    return _scatter(AlongAxis(data.axis(axis)), reduction, data, indices, updates)
 
 
 @operator("ScatterND")
 def scatter_nd(
     data: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none"
 ) -> Tensor:
+    if indices.shape[-1]:
+        return _scatter(ByCoordinates(), reduction, data, indices, updates)
+    # No coordinates address all of the data, as the one coordinate along a new axis does.
+    zeros = indices.zero().broadcast_to((*indices.shape[:-1], 1))
+    whole = _scatter(ByCoordinates(), reduction, data.reshape((1, *data.shape)), zeros, updates)
+    return whole.without([0])
+
+
+def _scatter(
+    addressing: Addressing, reduction: str, data: Tensor, indices: Tensor, updates: Tensor
+) -> Tensor:
     combiner = chosen("reduction", reduction, REDUCTIONS)
-    return emit(Scatter(ByCoordinates(), combiner), data, indices, updates)
+    if combiner != "mean":
+        return emit(Scatter(addressing, combiner), data, indices, updates)
+    wide = FLOAT64 if is_float(data.dtype) else np.dtype(f"{kind(data.dtype)}8")
+    add, one = Scatter(addressing, "sum"), data.like(1, wide)
+    totals = emit(add, data.astype(wide), indices, updates.astype(wide))
+    counts = emit(add, one.broadcast_to(data.shape), indices, one.broadcast_to(updates.shape))
+    return apply(ops.divide if is_float(wide) else ops.floor_divide, totals, counts).astype(
+        data.dtype
+    )
 
 
 @operator("TensorScatter")

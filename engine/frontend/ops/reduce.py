@@ -97,6 +97,11 @@ operator("CumSum")(_running("sum"))
 operator("CumProd")(_running("product"))
 
 
+@operator("LogCumSumExp")
+def running_log_sum_exp(x: Tensor, *, axis: int = 0) -> Tensor:
+    return emit(Accumulate("log_sum_exp", x.axis(axis)), x)
+
+
 def _summable(x: Tensor, axes: Axes) -> Tensor:
     """Each term of a softmax's sum is at most 1, so only a very long one overflows a half."""
     long = prod(x.shape[x.axis(axis)] for axis in axes) > LARGEST_HALF

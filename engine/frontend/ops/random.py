@@ -1,0 +1,130 @@
+"""Random operators. A seed fixes the stream that a compiled shape draws from, run after run."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+from onnx import TensorProto, helper
+
+from engine.frontend.registry import Known, operator
+from engine.frontend.tensor import Tensor, apply, emit
+from engine.frontend.trace import Trace
+from simulator.dtypes import FLOAT32, FLOAT64, DType
+from simulator.expr import operations as ops
+from simulator.primitives.generate import Random
+from simulator.primitives.reduce import Accumulate
+
+
+def _draw(
+    trace: Trace,
+    distribution: Literal["normal", "uniform"],
+    shape: Sequence[int],
+    dtype: DType,
+    seed: float | None,
+) -> Tensor:
+    """Floats that are at least as wide as `dtype`."""
+    stream = np.random.default_rng(None if seed is None else np.float64(seed).view(np.uint64))
+    wide = FLOAT64 if dtype == FLOAT64 else FLOAT32
+    [drawn] = trace.emit(Random(distribution, tuple(shape), wide, stream))
+    return drawn
+
+
+def _code_of(x: Tensor) -> int:
+    return helper.np_dtype_to_tensor_dtype(x.dtype)
+
+
+@operator("RandomNormal")
+def random_normal(
+    *,
+    shape: Sequence[int],
+    dtype: int = TensorProto.FLOAT,
+    mean: float = 0.0,
+    scale: float = 1.0,
+    seed: float | None = None,
+    trace: Trace,
+) -> Tensor:
+    wanted = helper.tensor_dtype_to_np_dtype(dtype)
+    return (_draw(trace, "normal", shape, wanted, seed) * scale + mean).astype(wanted)
+
+
+@operator("RandomUniform")
+def random_uniform(
+    *,
+    shape: Sequence[int],
+    dtype: int = TensorProto.FLOAT,
+    low: float = 0.0,
+    high: float = 1.0,
+    seed: float | None = None,
+    trace: Trace,
+) -> Tensor:
+    wanted = helper.tensor_dtype_to_np_dtype(dtype)
+    return (_draw(trace, "uniform", shape, wanted, seed) * (high - low) + low).astype(wanted)
+
+
+@operator("RandomNormalLike")
+def random_normal_like(
+    x: Tensor, *, dtype: int = 0, mean: float = 0.0, scale: float = 1.0, seed: float | None = None
+) -> Tensor:
+    dtype = dtype or _code_of(x)
+    return random_normal(
+        shape=x.shape, dtype=dtype, mean=mean, scale=scale, seed=seed, trace=x.trace
+    )
+
+
+@operator("RandomUniformLike")
+def random_uniform_like(
+    x: Tensor, *, dtype: int = 0, low: float = 0.0, high: float = 1.0, seed: float | None = None
+) -> Tensor:
+    dtype = dtype or _code_of(x)
+    return random_uniform(shape=x.shape, dtype=dtype, low=low, high=high, seed=seed, trace=x.trace)
+
+
+@operator("Bernoulli")
+def bernoulli(chances: Tensor, *, dtype: int = 0, seed: float | None = None) -> Tensor:
+    drawn = _draw(chances.trace, "uniform", chances.shape, chances.dtype, seed)
+    return (drawn < chances.widened()).astype(
+        helper.tensor_dtype_to_np_dtype(dtype or _code_of(chances))
+    )
+
+
+@operator("Multinomial")
+def multinomial(
+    logits: Tensor,
+    *,
+    dtype: int = TensorProto.INT32,
+    sample_size: int = 1,
+    seed: float | None = None,
+) -> Tensor:
+    """A draw's class is the number of running totals that it has reached."""
+    batch, classes = logits.shape
+    wide = logits.astype(FLOAT64).reshape((batch, 1, classes))
+    totals = emit(Accumulate("sum", 2), apply(ops.exp, wide - wide.reduce("max", [2])))
+    drawn = _draw(logits.trace, "uniform", (batch, sample_size, 1), FLOAT64, seed)
+    reached = totals.slice(2, 0, -1) <= drawn * totals.slice(2, -1, None)
+    return reached.astype(helper.tensor_dtype_to_np_dtype(dtype)).reduce("sum", [2], keepdims=False)
+
+
+@operator("Dropout", since=12)
+def dropout(
+    x: Tensor,
+    ratio: Tensor | None = None,
+    training: Known | None = None,
+    *,
+    seed: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    if training is None or not training.item():
+        return x, x.like(True, bool).broadcast_to(x.shape)
+    wide = x.widened()
+    dropped = wide.like(0.5) if ratio is None else ratio.reshape(()).astype(wide.dtype)
+    kept = _draw(x.trace, "uniform", x.shape, x.dtype, seed) >= dropped
+    return apply(ops.select, wide / (1 - dropped), 0, kept).astype(x.dtype), kept
+
+
+@operator("Dropout", since=10)
+def dropout_for_inference(x: Tensor, *, ratio: float = 0.5) -> tuple[Tensor, Tensor]:
+    return dropout(x)
+
+
+@operator("Dropout")
+def dropout_with_numeric_mask(x: Tensor, *, ratio: float = 0.5) -> tuple[Tensor, Tensor]:
+    return x, x.like(1).broadcast_to(x.shape)

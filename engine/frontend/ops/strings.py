@@ -1,0 +1,155 @@
+"""Operators on strings and tokens. The host runs them, one Python object at a time."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import pairwise
+from math import prod
+
+import numpy as np
+
+from engine.frontend.registry import chosen, operator
+from engine.frontend.stage import Deferred
+from engine.frontend.tensor import Tensor, apply, emit
+from simulator.dtypes import BOOL, FLOAT32, INT32, INT64, STRING, Array
+from simulator.errors import DeviceError
+from simulator.expr import operations as ops
+from simulator.primitives.host import HostMap
+
+CASE_CHANGES: dict[str, Callable[[str], str]] = {
+    "LOWER": str.lower,
+    "UPPER": str.upper,
+    "NONE": str,
+}
+
+
+def _each(items: Array, function: Callable[..., object]) -> Array:
+    return np.fromiter(map(function, items.flat), object, items.size).reshape(items.shape)
+
+
+@operator("StringConcat")
+def string_concat(first: Tensor, second: Tensor) -> Tensor:
+    return emit(HostMap(np.add, STRING), first, second)
+
+
+@operator("RegexFullMatch")
+def regex_full_match(x: Tensor, *, pattern: str) -> Tensor:
+    if re.search(r"\[:\^?[a-z]+:\]", pattern):  # Python would read it as a set of its letters
+        raise DeviceError(f"the pattern {pattern!r} names a class, as [:alpha:] does; use a range")
+    try:
+        compiled = re.compile(pattern, re.ASCII)  # as RE2's \d, \s and \w are
+    except re.error as fault:
+        raise DeviceError(f"cannot read the pattern {pattern!r}: {fault}") from fault
+    return emit(HostMap(_matches, BOOL, (compiled,)), x)
+
+
+def _matches(strings: Array, pattern: re.Pattern[str]) -> Array:
+    return _each(strings, pattern.fullmatch).astype(bool)
+
+
+@operator("StringSplit")
+def string_split(x: Tensor, *, delimiter: str = "", maxsplit: int = -1) -> Deferred:
+    def split(strings: Array) -> tuple[Array, Array]:
+        parts = _each(strings, lambda text: text.split(delimiter or None, maxsplit))
+        counts = _each(parts, len).astype(INT64)
+        padded = np.full((*counts.shape, counts.max(initial=0)), "", object)
+        used = np.arange(padded.shape[-1]) < counts[..., None]
+        padded[used] = np.fromiter((part for own in parts.flat for part in own), object)
+        return padded, counts
+
+    return Deferred(split, x)
+
+
+@operator("StringNormalizer")
+def string_normalizer(
+    x: Tensor,
+    *,
+    case_change_action: str = "NONE",
+    is_case_sensitive: int = 0,
+    locale: str = "",
+    stopwords: tuple[str, ...] = (),
+) -> Tensor | Deferred:
+    """Cases change by Unicode's rules, whatever the locale."""
+    change = chosen("case_change_action", case_change_action, CASE_CHANGES)
+    if not stopwords:
+        return emit(HostMap(_each, STRING, (change,)), x)
+    if x.shape[:-1] not in ((), (1,)):
+        raise DeviceError(f"it drops words from a shape of [C] or [1, C], got {list(x.shape)}")
+    comparable = CASE_CHANGES["NONE" if is_case_sensitive else "LOWER"]
+    dropped = set(map(comparable, stopwords))
+
+    def normalize(words: Array) -> Array:
+        kept = [change(word) for word in words.flat if comparable(word) not in dropped]
+        return np.array(kept or [""], object, ndmin=words.ndim)
+
+    return Deferred(normalize, x)
+
+
+@operator("TfIdfVectorizer")
+def tf_idf_vectorizer(
+    x: Tensor,
+    *,
+    max_gram_length: int,
+    max_skip_count: int,
+    min_gram_length: int,
+    mode: str,
+    ngram_counts: tuple[int, ...],
+    ngram_indexes: tuple[int, ...],
+    pool_int64s: tuple[int, ...] = (),
+    pool_strings: tuple[str, ...] = (),
+    weights: tuple[float, ...] = (),
+) -> Tensor:
+    pool = _pool(pool_int64s or pool_strings, ngram_counts, ngram_indexes)
+    parameters = (pool, range(min_gram_length, max_gram_length + 1), max_skip_count)
+    tokens = x if x.ndim else x.reshape([1])
+    counts = emit(HostMap(_count_ngrams, FLOAT32, parameters, 1, (pool.width,)), tokens)
+    if chosen("mode", mode, {"TF": False, "IDF": True, "TFIDF": False}):
+        counts = apply(ops.minimum, counts, 1)
+    return counts * counts.like(weights) if weights and mode != "TF" else counts
+
+
+@dataclass(frozen=True, eq=False)
+class _Pool:
+    numbers: dict[int | str, int]  # a number from 1 for each token
+    ngrams: dict[int, tuple[Array, Array]]  # by length: their sorted keys, and their columns
+    width: int
+
+
+@lru_cache(maxsize=16)
+def _pool(
+    tokens: tuple[int | str, ...], starts: tuple[int, ...], columns: tuple[int, ...]
+) -> _Pool:
+    numbers = {token: at for at, token in enumerate(tokens, 1)}
+    numbered = np.array([numbers[token] for token in tokens], INT32)
+    ngrams, seen = {}, 0
+    for length, (start, end) in enumerate(pairwise([*starts, len(tokens)]), 1):
+        if start < end:
+            keys = _keys(numbered[start:end].reshape(-1, length))
+            order = keys.argsort()
+            ngrams[length] = keys[order], np.array(columns)[seen + order]
+            seen += len(keys)
+    return _Pool(numbers, ngrams, max(columns) + 1)
+
+
+def _keys(ngrams: Array) -> Array:
+    """Each run of numbers along the last axis, as one value that can be sorted and searched."""
+    return np.ascontiguousarray(ngrams).view(f"V{ngrams.shape[-1] * ngrams.itemsize}")[..., 0]
+
+
+def _count_ngrams(tokens: Array, pool: _Pool, lengths: range, max_skip: int) -> Array:
+    *batch, extent = tokens.shape
+    numbered = _each(tokens, lambda token: pool.numbers.get(token, 0)).astype(INT32)
+    rows = numbered.reshape(prod(batch), extent)
+    counts = np.zeros((len(rows), pool.width), FLOAT32)
+    for length, (keys, columns) in pool.ngrams.items():
+        if length not in lengths:
+            continue
+        widest = 1 if length == 1 else min(max_skip + 1, extent)
+        for stride in range(1, widest + 1):
+            starts = np.arange(extent - (length - 1) * stride)
+            met = _keys(rows[:, starts[:, None] + np.arange(length) * stride])
+            nearest = keys.searchsorted(met).clip(max=len(keys) - 1)
+            found = keys[nearest] == met
+            np.add.at(counts, (found.nonzero()[0], columns[nearest[found]]), 1)
+    return counts.reshape(*batch, pool.width)

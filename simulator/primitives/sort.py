@@ -1,0 +1,66 @@
+"""Ordering."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import log2
+
+import numpy as np
+
+from simulator.dtypes import INT64, Array, is_float, kind, working_type
+from simulator.errors import DeviceError
+from simulator.expr.operations import COMPARISON
+from simulator.primitive import Primitive
+from simulator.program import Node, TensorType, Value
+from simulator.rows import Labels, reduced
+from simulator.work import Elementwise, Rearrangement, Work
+
+
+@dataclass(frozen=True)
+class TopK(Primitive):
+    """Where the `count` best elements are, best first. Ties go to the earlier; NaN is largest."""
+
+    axis: int
+    count: int
+    largest: bool
+
+    def infer(self, inputs: Sequence[Value]) -> list[TensorType]:
+        [x], axis = inputs, self.axis
+        if not 0 <= self.count <= x.shape[axis] or kind(x.dtype) not in "fiu":
+            raise DeviceError(f"cannot take the top {self.count} along axis {axis} of {x.type}")
+        return [TensorType((*x.shape[:axis], self.count, *x.shape[axis + 1 :]), INT64)]
+
+    def compute(self, inputs: Sequence[Array]) -> list[Array]:
+        keys, count = self._keys(inputs[0].swapaxes(self.axis, -1)), self.count
+        shape = (*keys.shape[:-1], count)
+        if 0 in shape:
+            return [np.empty(shape, INT64).swapaxes(self.axis, -1)]
+        # Only the winners are sorted: all that beat the last of them, and enough of its equals.
+        last = np.partition(keys, count - 1)[..., count - 1 : count]
+        wins = keys <= last
+        surplus = wins.sum(-1, keepdims=True) - count
+        if surplus.any():
+            ties = keys == last
+            wins &= ~ties | (ties[..., ::-1].cumsum(-1)[..., ::-1] > surplus)
+        winners = (np.flatnonzero(wins) % keys.shape[-1]).reshape(shape)
+        order = np.take_along_axis(keys, winners, -1).argsort(kind="stable")
+        return [np.take_along_axis(winners, order, -1).swapaxes(self.axis, -1)]
+
+    def _keys(self, x: Array) -> Array:
+        """Numbers that are lowest for the best elements."""
+        x = x.astype(working_type(x.dtype), copy=False)
+        if is_float(x.dtype):
+            x = np.fmin(x, np.inf)
+            return -x if self.largest else x
+        return ~x if self.largest else x
+
+    def work(self, node: Node) -> list[Work]:
+        # A bitonic network: runs of `count` are sorted, then merged in pairs.
+        [x], depth = node.inputs, log2(max(2, self.count))
+        comparisons = depth * (depth + 1) / 4 + depth
+        return [
+            Elementwise(x.size, x.dtype, comparisons * COMPARISON.single),
+            Rearrangement(x.nbytes),
+        ]
+
+    def rows(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
+        return [reduced(labels[0], [self.axis])]
