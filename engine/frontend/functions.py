@@ -107,5 +107,6 @@ def _inlined(call: NodeProto, function: FunctionProto) -> tuple[GraphProto, dict
         functions=[function],
         opset_imports=[*function.opset_import, helper.make_opsetid(LOCAL_DOMAIN, 1)],
     )
-    opsets = {opset.domain: opset.version for opset in function.opset_import}
+    # A preview operator's function leaves out the standard domain, though it is written in it.
+    opsets = {"": defs.onnx_opset_version()} | {o.domain: o.version for o in function.opset_import}
     return inliner.inline_local_functions(model).graph, opsets

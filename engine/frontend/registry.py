@@ -17,7 +17,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any, TypeAlias, TypeVar, get_args
 
-from simulator.dtypes import Array
+from onnx import helper
+
+from simulator.dtypes import Array, DType
 from simulator.errors import DeviceError
 
 Known: TypeAlias = Annotated[Array, "known"]
@@ -80,3 +82,10 @@ def chosen(attribute: str, value: object, choices: Mapping[Any, Choice]) -> Choi
     if value not in choices:
         raise DeviceError(f"{attribute} must be one of {list(choices)}, got {value!r}")
     return choices[value]
+
+
+def element_type(code: int) -> DType:
+    """The dtype that an attribute names by ONNX's number for it."""
+    if code not in helper.get_all_tensor_dtypes():
+        raise DeviceError(f"{code} is not an element type of ONNX")
+    return helper.tensor_dtype_to_np_dtype(code)

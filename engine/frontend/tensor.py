@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from simulator.constant import Constant
-from simulator.dtypes import STRING, DType, Shape, working_type
+from simulator.dtypes import FLOAT64, STRING, DType, Shape, is_float, working_type
 from simulator.errors import DeviceError
 from simulator.expr import operations as ops
 from simulator.expr.tree import Cast, Expr, Number, Placeholder
@@ -93,6 +93,10 @@ class Tensor:
     def widened(self) -> Tensor:
         """In a type that can accumulate: narrow floats become float32."""
         return self.astype(working_type(self.dtype))
+
+    def as_float(self) -> Tensor:
+        """Widened, or if it is no float, as a float64."""
+        return self.widened() if is_float(self.dtype) else self.astype(FLOAT64)
 
     def reshape(self, shape: Iterable[int]) -> Tensor:
         """Every extent must be given: -1 is ambiguous for an empty tensor."""

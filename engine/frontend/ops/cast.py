@@ -2,9 +2,8 @@
 
 import ml_dtypes
 import numpy as np
-from onnx import helper
 
-from engine.frontend.registry import chosen, operator
+from engine.frontend.registry import chosen, element_type, operator
 from engine.frontend.tensor import Tensor, apply, emit
 from simulator.dtypes import FLOAT32, STRING, Array, DType, is_float, is_integer, working_type
 from simulator.expr import operations as ops
@@ -19,7 +18,7 @@ CARRIES = {"up": (1 << 23) - 1, "nearest": 1 << 22, "down": 0}
 
 @operator("Cast")
 def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return convert(x, helper.tensor_dtype_to_np_dtype(to), bool(saturate), round_mode)
+    return convert(x, element_type(to), bool(saturate), round_mode)
 
 
 @operator("CastLike")
@@ -29,7 +28,7 @@ def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "
 
 @operator("BitCast")
 def bit_cast(x: Tensor, *, to: int) -> Tensor:
-    return emit(BitCast(helper.tensor_dtype_to_np_dtype(to)), x)
+    return emit(BitCast(element_type(to)), x)
 
 
 def convert(x: Tensor, dtype: DType, saturate: bool = True, round_mode: str = "up") -> Tensor:
@@ -44,9 +43,9 @@ def convert(x: Tensor, dtype: DType, saturate: bool = True, round_mode: str = "u
         return _power_of_two(x.astype(FLOAT32), saturate, chosen("round_mode", round_mode, CARRIES))
     if saturate and dtype.name.startswith("float8"):
         largest = float(ml_dtypes.finfo(dtype).max)
-        x = apply(ops.clamp, x if is_float(x.dtype) else x.astype(FLOAT32), -largest, largest)
+        x = apply(ops.clamp, x.as_float(), -largest, largest)
     if dtype.isbuiltin != 1 and x.dtype.isbuiltin != 1:  # ml_dtypes lacks some direct conversions
-        x = x.astype(working_type(x.dtype))
+        x = x.widened()
     return x.astype(dtype)
 
 

@@ -3,9 +3,9 @@
 from math import ceil
 
 import numpy as np
-from onnx import SparseTensorProto, helper
+from onnx import SparseTensorProto
 
-from engine.frontend.registry import Known, operator
+from engine.frontend.registry import Known, element_type, operator
 from engine.frontend.tensor import Tensor, apply, checked_axis, emit, iota
 from engine.frontend.trace import Trace
 from engine.frontend.weights import read_tensor
@@ -68,7 +68,7 @@ def range_(
     count = ceil((stop - first) / step) if is_float(start.dtype) else -((first - stop) // step)
     wide = start.dtype
     if wide != working_type(wide):
-        wide = helper.tensor_dtype_to_np_dtype(stash_type)
+        wide = element_type(stash_type)
     return apply(
         lambda at: Cast(Cast(at, wide) * step + first, start.dtype), iota(trace, max(count, 0))
     )
@@ -83,7 +83,7 @@ def _diagonals(x: Tensor) -> Tensor:
 @operator("EyeLike")
 def eye_like(x: Tensor, *, dtype: int = 0, k: int = 0) -> Tensor:
     ones = apply(ops.equal, _diagonals(x), k)
-    return ones.astype(helper.tensor_dtype_to_np_dtype(dtype) if dtype else x.dtype)
+    return ones.astype(element_type(dtype) if dtype else x.dtype)
 
 
 @operator("Trilu")

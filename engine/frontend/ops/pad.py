@@ -36,12 +36,15 @@ def pad(
         )
     widths = np.zeros((2, x.ndim), np.int64)
     widths[:, padded] = pads.reshape(2, len(padded))
-    for axis, (front, back) in enumerate(np.maximum(-widths, 0).T.tolist()):
-        if front + back > x.shape[axis]:
-            raise DeviceError(f"cannot crop {front + back} from an axis of {x.shape[axis]}")
-        if front or back:
-            x = x.slice(axis, front, x.shape[axis] - back)
-    before, after = np.maximum(widths, 0).tolist()
+    before, after = [], []
+    for axis, (front, back) in enumerate(widths.T.tolist()):
+        extent = front + x.shape[axis] + back
+        if extent < 0:
+            raise DeviceError(f"cannot crop {-front - back} from an axis of {x.shape[axis]}")
+        if min(front, back) < 0:
+            x = x.slice(axis, max(-front, 0), back if back < 0 else None)
+        before.append(min(max(front, 0), extent))  # a crop can reach into the far side's padding
+        after.append(extent - before[-1] - x.shape[axis])
     if (source := chosen("mode", mode, SOURCES)) is None:
         fill = x.zero() if fill is None or not fill.size else fill.reshape(())
         return emit(Pad(tuple(before), tuple(after)), x, fill)

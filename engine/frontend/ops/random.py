@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 from onnx import TensorProto, helper
 
-from engine.frontend.registry import Known, operator
+from engine.frontend.registry import Known, element_type, operator
 from engine.frontend.tensor import Tensor, apply, emit
 from engine.frontend.trace import Trace
 from simulator.dtypes import FLOAT32, FLOAT64, DType
@@ -43,7 +43,7 @@ def random_normal(
     seed: float | None = None,
     trace: Trace,
 ) -> Tensor:
-    wanted = helper.tensor_dtype_to_np_dtype(dtype)
+    wanted = element_type(dtype)
     return (_draw(trace, "normal", shape, wanted, seed) * scale + mean).astype(wanted)
 
 
@@ -57,7 +57,7 @@ def random_uniform(
     seed: float | None = None,
     trace: Trace,
 ) -> Tensor:
-    wanted = helper.tensor_dtype_to_np_dtype(dtype)
+    wanted = element_type(dtype)
     return (_draw(trace, "uniform", shape, wanted, seed) * (high - low) + low).astype(wanted)
 
 
@@ -82,9 +82,7 @@ def random_uniform_like(
 @operator("Bernoulli")
 def bernoulli(chances: Tensor, *, dtype: int = 0, seed: float | None = None) -> Tensor:
     drawn = _draw(chances.trace, "uniform", chances.shape, chances.dtype, seed)
-    return (drawn < chances.widened()).astype(
-        helper.tensor_dtype_to_np_dtype(dtype or _code_of(chances))
-    )
+    return (drawn < chances.widened()).astype(element_type(dtype or _code_of(chances)))
 
 
 @operator("Multinomial")
@@ -101,7 +99,7 @@ def multinomial(
     totals = emit(Accumulate("sum", 2), apply(ops.exp, wide - wide.reduce("max", [2])))
     drawn = _draw(logits.trace, "uniform", (batch, sample_size, 1), FLOAT64, seed)
     reached = totals.slice(2, 0, -1) <= drawn * totals.slice(2, -1, None)
-    return reached.astype(helper.tensor_dtype_to_np_dtype(dtype)).reduce("sum", [2], keepdims=False)
+    return reached.astype(element_type(dtype)).reduce("sum", [2], keepdims=False)
 
 
 @operator("Dropout", since=12)

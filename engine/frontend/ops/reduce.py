@@ -5,17 +5,13 @@ from math import prod
 
 from engine.frontend.registry import Known, operator
 from engine.frontend.tensor import Tensor, apply, emit, iota
-from simulator.dtypes import FLOAT16, FLOAT64, is_float
+from simulator.dtypes import FLOAT16
 from simulator.expr import operations as ops
 from simulator.primitives.reduce import Accumulate, ArgReduce, Combiner
 
 Axes = Sequence[int]
 Reducer = Callable[[Tensor, Axes], Tensor]
 LARGEST_HALF = 65504
-
-
-def _as_float(x: Tensor) -> Tensor:
-    return x.widened() if is_float(x.dtype) else x.astype(FLOAT64)
 
 
 def _plain(combiner: Combiner) -> Reducer:
@@ -27,15 +23,15 @@ def _sum_of_squares(x: Tensor, axes: Axes) -> Tensor:
 
 
 def _log_sum_exp(x: Tensor, axes: Axes) -> Tensor:
-    x = _as_float(x)
+    x = x.as_float()
     top = apply(lambda top: ops.select(top, 0, ops.is_finite(top)), x.reduce("max", axes))
     return apply(ops.log, apply(ops.exp, x - top).reduce("sum", axes)) + top
 
 
 REDUCERS: dict[str, Reducer] = {
     "ReduceL1": lambda x, axes: apply(ops.absolute, x).reduce("sum", axes),
-    "ReduceL2": lambda x, axes: apply(ops.sqrt, _sum_of_squares(_as_float(x), axes)),
-    "ReduceLogSum": lambda x, axes: apply(ops.log, _as_float(x).reduce("sum", axes)),
+    "ReduceL2": lambda x, axes: apply(ops.sqrt, _sum_of_squares(x.as_float(), axes)),
+    "ReduceLogSum": lambda x, axes: apply(ops.log, x.as_float().reduce("sum", axes)),
     "ReduceLogSumExp": _log_sum_exp,
     "ReduceMax": _plain("max"),
     "ReduceMean": _plain("mean"),
@@ -102,22 +98,22 @@ def running_log_sum_exp(x: Tensor, *, axis: int = 0) -> Tensor:
     return emit(Accumulate("log_sum_exp", x.axis(axis)), x)
 
 
-def _summable(x: Tensor, axes: Axes) -> Tensor:
-    """Each term of a softmax's sum is at most 1, so only a very long one overflows a half."""
-    long = prod(x.shape[x.axis(axis)] for axis in axes) > LARGEST_HALF
-    return x.widened() if long and x.dtype == FLOAT16 else x
-
-
 def softmax_over(x: Tensor, axes: Axes) -> Tensor:
-    wide = _summable(x, axes)
+    # Each term of the sum is at most 1, so only a very long one overflows a half.
+    long = prod(x.shape[x.axis(axis)] for axis in axes) > LARGEST_HALF
+    wide = x.widened() if long and x.dtype == FLOAT16 else x
     weights = apply(lambda x, top: ops.exp(x - top), wide, wide.reduce("max", axes))
     return (weights / weights.reduce("sum", axes)).astype(x.dtype)
 
 
 def log_softmax_over(x: Tensor, axes: Axes) -> Tensor:
-    wide = _summable(x, axes)
+    """The largest term is 1, which would swamp the others: they are summed apart, for log1p."""
+    wide = x.widened()
     shifted = wide - wide.reduce("max", axes)
-    return (shifted - apply(ops.log, apply(ops.exp, shifted).reduce("sum", axes))).astype(x.dtype)
+    terms = apply(ops.exp, shifted)
+    ones = apply(ops.floor, terms)
+    rest = (terms - ones).reduce("sum", axes) + (ones.reduce("sum", axes) - 1)
+    return (shifted - apply(ops.log1p, rest)).astype(x.dtype)
 
 
 def hardmax_over(x: Tensor, axes: Axes) -> Tensor:

@@ -32,9 +32,8 @@ def size(x: Tensor) -> Array:
 
 @operator("Reshape")
 def reshape(x: Tensor, shape: Known, *, allowzero: int = 0) -> Tensor:
-    extents = [
-        x.shape[at] if n == 0 and not allowzero else n for at, n in enumerate(shape.tolist())
-    ]
+    copied = {} if allowzero else dict(enumerate(x.shape))
+    extents = [n or copied.get(at, 0) for at, n in enumerate(shape.tolist())]
     if extents.count(-1) == 1:
         rest = -prod(extents)
         if rest <= 0 or x.size % rest:
@@ -58,7 +57,10 @@ def unsqueeze(x: Tensor, axes: Known) -> Tensor:
 @operator("Unsqueeze")
 def unsqueeze_by_attribute(x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
     extents = list(x.shape)
-    for axis in sorted(checked_axis(axis, x.ndim + len(axes)) for axis in axes):
+    added = {checked_axis(axis, x.ndim + len(axes)) for axis in axes}
+    if len(added) < len(axes):
+        raise DeviceError(f"axes {list(axes)} name one axis twice")
+    for axis in sorted(added):
         extents.insert(axis, 1)
     return x.reshape(extents)
 

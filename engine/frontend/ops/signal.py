@@ -2,9 +2,7 @@
 
 from math import log10
 
-from onnx import helper
-
-from engine.frontend.registry import Known, operator
+from engine.frontend.registry import Known, element_type, operator
 from engine.frontend.tensor import Tensor, apply, emit, iota
 from engine.frontend.trace import Trace
 from simulator.dtypes import FLOAT64
@@ -87,4 +85,4 @@ def mel_weight_matrix(
 
     bins = iota(trace, dft_length.item() // 2 + 1).astype(FLOAT64).along(0, 2)
     weights = apply(weight, bins, iota(trace, bands.item()).astype(FLOAT64))
-    return weights.astype(helper.tensor_dtype_to_np_dtype(output_datatype))
+    return weights.astype(element_type(output_datatype))

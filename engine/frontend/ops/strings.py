@@ -106,7 +106,11 @@ def tf_idf_vectorizer(
     counts = emit(HostMap(_count_ngrams, FLOAT32, parameters, 1, (pool.width,)), tokens)
     if chosen("mode", mode, {"TF": False, "IDF": True, "TFIDF": False}):
         counts = apply(ops.minimum, counts, 1)
-    return counts * counts.like(weights) if weights and mode != "TF" else counts
+    if mode == "TF" or not weights:
+        return counts
+    by_column = np.zeros(pool.width, FLOAT32)
+    by_column[list(ngram_indexes)] = weights
+    return counts * counts.like(by_column)
 
 
 @dataclass(frozen=True, eq=False)

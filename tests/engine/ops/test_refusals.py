@@ -1,0 +1,86 @@
+"""A node that cannot be computed is refused by name, with the numbers."""
+
+import re
+
+import numpy as np
+import pytest
+from onnx import TensorProto
+
+from engine.errors import InvalidInput, LimitExceeded, Refusal
+from tests.support.models import normal
+from tests.support.operators import ints, run_node
+
+X = normal(2, 3)
+TEXT = np.array(["seven"], object)
+
+
+@pytest.mark.parametrize("index", [3, -4, 2**62])
+@pytest.mark.parametrize(
+    ("operator", "indices", "updates", "options"),
+    [
+        ("Gather", lambda at: ints(at), None, {"axis": 1}),
+        ("GatherElements", lambda at: ints([0, at]), None, {"axis": 1}),
+        ("GatherND", lambda at: ints([0, at]), None, {}),
+        ("ScatterElements", lambda at: ints([0, at]), normal(1, 2), {"axis": 1}),
+        ("ScatterND", lambda at: ints([0, at]), normal(1), {"reduction": "add"}),
+    ],
+)
+def test_an_index_out_of_range_names_its_input(operator, indices, updates, options, index):
+    arrays = [X, indices(index), *([] if updates is None else [updates])]
+    with pytest.raises(InvalidInput, match=f"index {index} is out of range .* of 3.*input 'x1'"):
+        run_node(operator, 20, *arrays, **options)
+
+
+@pytest.mark.parametrize(
+    ("node", "options", "reason"),
+    [
+        (("ArgMax", normal(0, 2)), {}, "axis 0 of float32[0, 2] holds no number"),
+        (("BitCast", X), {"to": TensorProto.INT64}, "cannot read float32 as int64"),
+        (("Cast", TEXT), {"to": TensorProto.FLOAT}, "'seven'"),
+        (("Cast", X), {"to": 99}, "99 is not an element type"),
+        (("ConstantOfShape", ints(-1)), {}, "[-1]"),
+        (("DFT", normal(4, 3)), {}, "must be 1 or 2"),
+        (("Det", X), {}, "expected square matrices, got [2, 3]"),
+        (("Flatten", X), {"axis": 3}, "axis 3 is out of range for rank 2"),
+        (("GatherElements", X, ints(0)), {}, "cannot index float32[2, 3] by int64[1]"),
+        (("GatherND", X, ints(0, 3)), {"constant": [1]}, "index 3 is out of range"),
+        (("Gelu", X), {"approximate": "fast"}, "one of ['none', 'tanh'], got 'fast'"),
+        (("Pad", X, ints(1, 1)), {}, "two entries for each of 2 axes"),
+        (("Pad", X, ints(0, -2, 0, -2)), {}, "cannot crop 4 from an axis of 3"),
+        (("Pad", normal(0), ints(1, 1)), {"mode": "edge"}, "axis 0 is empty"),
+        (("Range", *ints(0, 5, 0)), {}, "delta must not be 0"),
+        (("RegexFullMatch", TEXT), {"pattern": "("}, "cannot read the pattern '('"),
+        (("RegexFullMatch", TEXT), {"pattern": "[[:alpha:]]+"}, "use a range"),
+        (("Reshape", X, ints(4, -1)), {}, "cannot reshape [2, 3] to [4, -1]"),
+        (("Reshape", X, ints(2, 3, 0)), {}, "cannot reshape [2, 3] to [2, 3, 0]"),
+        (("ReverseSequence", X, ints(1, 3, 1)), {}, "out of range"),
+        (("ScatterND", X, ints([0]), X), {}, "the updates must be float32[1, 3]"),
+        (("Slice", X, ints(0), ints(1), ints(0), ints(0)), {}, "step cannot be zero"),
+        (("Split", X, ints(1, 2)), {"outputs": 2}, "an axis of 2 into parts of [1, 2]"),
+        (("Squeeze", X, ints(0)), {}, "cannot squeeze axes [0] of [2, 3]"),
+        (("TopK", X, ints(4)), {"outputs": 2}, "top 4 along axis 1 of float32[2, 3]"),
+        (("Unsqueeze", X, ints(1, 1)), {}, "axes [1, 1] name one axis twice"),
+    ],
+)
+def test_says_what_is_wrong(node, options, reason):
+    operator, *arrays = node
+    with pytest.raises(Refusal, match=rf"node 'node' \({operator}\): .*{re.escape(reason)}"):
+        run_node(operator, 26, *arrays, **options)
+
+
+@pytest.mark.parametrize(
+    ("node", "options"),
+    [
+        (("ConstantOfShape", ints(2**40)), {}),
+        (("Expand", X, ints(2**40, 1, 1)), {}),
+        (("MelWeightMatrix", *ints(2**40, 16, 8000), *np.float32([0, 4000])), {}),
+        (("OneHot", ints(0), np.int64(2**40), np.float32([0, 1])), {}),
+        (("Pad", X, ints(0, 0, 0, 2**40)), {"mode": "wrap"}),
+        (("RandomNormal",), {"shape": [2**40]}),
+        (("Range", *ints(0, 2**40, 1)), {}),
+        (("Tile", X, ints(2**20, 2**20)), {}),
+    ],
+)
+def test_a_huge_result_is_refused_before_it_is_made(node, options):
+    with pytest.raises(LimitExceeded, match="--max-tensor-bytes"):
+        run_node(node[0], 20, *node[1:], **options)
