@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from inspect import Parameter, Signature
-from typing import Any
+from typing import Any, TypeAlias
 
 from onnx import FunctionProto, GraphProto, NodeProto, TypeProto, defs, helper, inliner
 
@@ -16,6 +16,7 @@ from simulator.errors import DeviceError
 
 # Parses a graph that stands alone, given its opsets.
 ParseBody = Callable[[GraphProto, Mapping[str, int]], Graph]
+Schema: TypeAlias = Any  # an OpSchema; the stub of that class omits its functions
 LOCAL_DOMAIN = "body"
 
 
@@ -23,7 +24,7 @@ def body_version(domain: str, name: str, opset: int) -> int | None:
     """The newest version of the operator's function that `opset` allows, if it has one."""
     if not defs.has(name, opset, domain):
         return None
-    schema = defs.get_schema(name, opset, domain)
+    schema: Schema = defs.get_schema(name, opset, domain)
     versions = schema.function_opset_versions + schema.context_dependent_function_opset_versions
     return max((version for version in versions if version <= opset), default=None)
 
@@ -48,7 +49,7 @@ def lowering_by_body(node: NodeProto, domain: str, opset: int, parse: ParseBody)
     return Lowering(lowering)
 
 
-def _signature(schema: defs.OpSchema) -> Signature:
+def _signature(schema: Schema) -> Signature:
     """What a lowering written for this operator would declare."""
     parameters = [
         Parameter(f"input_{at + 1}", Parameter.POSITIONAL_ONLY)
@@ -64,7 +65,7 @@ def _signature(schema: defs.OpSchema) -> Signature:
 
 
 def _call(
-    node: NodeProto, schema: defs.OpSchema, inputs: Sequence[Tensor | None], output_count: int
+    node: NodeProto, schema: Schema, inputs: Sequence[Tensor | None], output_count: int
 ) -> NodeProto:
     """The node with every default spelled out, and names that its function cannot have taken."""
     names = ["" if x is None else f"{node.op_type}/input_{at}" for at, x in enumerate(inputs)]
@@ -76,7 +77,7 @@ def _call(
 
 
 def _function(
-    schema: defs.OpSchema, version: int, call: NodeProto, inputs: Sequence[Tensor | None]
+    schema: Schema, version: int, call: NodeProto, inputs: Sequence[Tensor | None]
 ) -> FunctionProto:
     if version in schema.function_opset_versions:
         serialized = schema.get_function_with_opset_version(version)

@@ -1,11 +1,10 @@
 """Reading the bits of one type as another."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import ml_dtypes
-
-from simulator.dtypes import Array, DType, is_float, is_integer
+from simulator.dtypes import Array, DType
 from simulator.errors import DeviceError
 from simulator.primitive import Primitive
 from simulator.program import Node, TensorType, Value
@@ -35,6 +34,5 @@ class BitCast(Primitive):
 
 def _bits(dtype: DType) -> int:
     """On the host, types narrower than a byte still take a whole one."""
-    if is_float(dtype):
-        return int(ml_dtypes.finfo(dtype).bits)
-    return int(ml_dtypes.iinfo(dtype).bits) if is_integer(dtype) else 8 * dtype.itemsize
+    named = re.search(r"\d+", dtype.name)
+    return int(named[0]) if named else 8 * dtype.itemsize

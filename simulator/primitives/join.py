@@ -71,7 +71,7 @@ class Pad(TunedPrimitive):
         for before, extent in zip(self.before, x.shape, strict=True):
             out[(*inside, slice(before))] = out[(*inside, slice(before + extent, None))] = fill
             inside += (slice(before, before + extent),)
-        out[(*inside, ...)] = x
+        out[inside] = x[()]
 
     def work(self, node: Node) -> list[Work]:
         return [Rearrangement(node.outputs[0].nbytes)]

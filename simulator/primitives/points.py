@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import prod
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -14,7 +16,25 @@ from simulator.program import Node, TensorType, Value
 from simulator.rows import Labels, RowsMix, combined, reduced
 from simulator.work import Rearrangement, Work
 
-Key = tuple[Array, ...]  # what numpy indexes by
+
+class Points(NamedTuple):
+    """Where the points lie once the data is reshaped to `table`, whose first axis lists them."""
+
+    table: Shape
+    offsets: Array
+
+    @classmethod
+    def at(cls, data: Shape, coordinates: Sequence[Array]) -> Self:
+        rank = len(coordinates)
+        terms = [own * prod(data[axis + 1 : rank]) for axis, own in enumerate(coordinates)]
+        offsets = np.asarray(sum(sorted(terms, key=np.size)))
+        return cls((prod(data[:rank]), *data[rank:]), offsets)
+
+
+def _from_start(indices: Array, extent: int) -> Array:
+    check_indices(indices, extent)
+    wide = indices.astype(np.intp, copy=False)
+    return wide + (wide < 0) * extent if wide.min(initial=0) < 0 else wide
 
 
 @dataclass(frozen=True)
@@ -29,10 +49,10 @@ class AlongAxis:
         )
         return indices if fits else None
 
-    def key(self, data: Shape, indices: Array) -> Key:
-        check_indices(indices, data[self.axis])
-        own = np.indices(indices.shape, sparse=True)
-        return (*own[: self.axis], indices, *own[self.axis + 1 :])
+    def points(self, data: Shape, indices: Array) -> Points:
+        coordinates = list(np.indices(indices.shape, sparse=True))
+        coordinates[self.axis] = _from_start(indices, data[self.axis])
+        return Points.at(data, coordinates)
 
     def reachable(self, data: Labels, indices: Labels, shape: Shape) -> Labels:
         """The labels of the points, whatever values the indices, of `shape`, may have."""
@@ -52,11 +72,10 @@ class ByCoordinates:
             return None
         return indices[:-1] + data[batch + indices[-1] :]
 
-    def key(self, data: Shape, indices: Array) -> Key:
-        coordinates = [indices[..., at] for at in range(indices.shape[-1])]
-        for coordinate, extent in zip(coordinates, data[self.batch_axes :], strict=False):
-            check_indices(coordinate, extent)
-        return (*np.indices(indices.shape[:-1], sparse=True)[: self.batch_axes], *coordinates)
+    def points(self, data: Shape, indices: Array) -> Points:
+        batch = self.batch_axes
+        given = [_from_start(indices[..., at], data[batch + at]) for at in range(indices.shape[-1])]
+        return Points.at(data, [*np.indices(indices.shape[:-1], sparse=True)[:batch], *given])
 
     def reachable(self, data: Labels, indices: Labels, shape: Shape) -> Labels:
         batch, end = self.batch_axes, self.batch_axes + shape[-1]
@@ -86,7 +105,8 @@ class Pick(Primitive):
 
     def compute(self, inputs: Sequence[Array]) -> list[Array]:
         data, indices = inputs
-        return [data[(*self.addressing.key(data.shape, indices), ...)]]
+        table, offsets = self.addressing.points(data.shape, indices)
+        return [np.asarray(data.reshape(table).take(offsets, 0), data.dtype)]
 
     def work(self, node: Node) -> list[Work]:
         return [Rearrangement(node.outputs[0].nbytes)]
@@ -111,11 +131,13 @@ class Scatter(Primitive):
 
     def compute(self, inputs: Sequence[Array]) -> list[Array]:
         data, indices, updates = inputs
-        result, key = data.copy(), self.addressing.key(data.shape, indices)
+        table, offsets = self.addressing.points(data.shape, indices)
+        result, run = data.copy(), prod(table[1:])
         if self.combiner is None:
-            result[(*key, ...)] = updates
-        else:
-            UFUNCS[self.combiner].at(result, key, updates)
+            result.reshape(table[0], run)[offsets.ravel()] = updates.reshape(offsets.size, run)
+        else:  # `at` is only fast on single elements of a vector
+            elements = offsets.reshape(-1, 1) * run + np.arange(run)
+            UFUNCS[self.combiner].at(result.reshape(-1), elements.ravel(), updates.ravel())
         return [result]
 
     def work(self, node: Node) -> list[Work]:

@@ -1,6 +1,7 @@
 """Activation functions. They add a positive and a negative part where ONNX selects between them,
 because numpy's `where` is several times slower than its arithmetic."""
 
+from collections.abc import Callable
 from math import pi, sqrt
 
 from engine.frontend.registry import chosen, operator
@@ -35,7 +36,8 @@ def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
 
 @operator("Gelu")
 def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
-    return apply(chosen("approximate", approximate, {"none": ops.gelu_erf, "tanh": _gelu_tanh}), x)
+    formulas: dict[str, Callable[[Expr], Expr]] = {"none": ops.gelu_erf, "tanh": _gelu_tanh}
+    return apply(chosen("approximate", approximate, formulas), x)
 
 
 @operator("HardSigmoid")

@@ -42,7 +42,7 @@ def convert(x: Tensor, dtype: DType, saturate: bool = True, round_mode: str = "u
     if dtype == POWERS_OF_TWO:
         return _power_of_two(x.astype(FLOAT32), saturate, chosen("round_mode", round_mode, CARRIES))
     if saturate and dtype.name.startswith("float8"):
-        largest = float(ml_dtypes.finfo(dtype).max)
+        largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
         x = apply(ops.clamp, x.as_float(), -largest, largest)
     if dtype.isbuiltin != 1 and x.dtype.isbuiltin != 1:  # ml_dtypes lacks some direct conversions
         x = x.widened()

@@ -58,7 +58,11 @@ BINARY = {
     "Xor": ops.not_equal,
 }
 VARIADIC = {"Max": ops.maximum, "Min": ops.minimum, "Sum": ops.add}
-SMALL_POWERS: dict[float, Callable[[Expr], Expr]] = {2: ops.square, 3: lambda x: ops.square(x) * x}
+SMALL_POWERS: dict[float, Callable[[Expr], Expr]] = {
+    2: ops.square,
+    3: lambda x: ops.square(x) * x,
+    4: lambda x: ops.square(ops.square(x)),
+}
 
 
 def _unary(operation: ops.Operation) -> Callable[[Tensor], Tensor]:

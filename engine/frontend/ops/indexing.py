@@ -1,12 +1,11 @@
 """Gathering and scattering."""
 
-from math import prod
 
 import numpy as np
 
 from engine.frontend.registry import chosen, operator
 from engine.frontend.tensor import Tensor, apply, emit, iota
-from simulator.dtypes import FLOAT64, INT64, is_float, kind
+from simulator.dtypes import FLOAT64, is_float, kind
 from simulator.errors import DeviceError
 from simulator.expr import operations as ops
 from simulator.primitives.points import Addressing, AlongAxis, ByCoordinates, Pick, Scatter
@@ -40,10 +39,8 @@ def gather_nd(data: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
         return emit(Pick(addressing), data, indices)
     # Exporters index a mask so. As a plain gather it is faster, and can be proved safe to batch.
     Pick(addressing).infer([data.value, indices.value])
-    key = addressing.key(data.shape, known)
-    indexed, rest = data.shape[: len(key)], data.shape[len(key) :]
-    offsets = sum(at % indexed[axis] * prod(indexed[axis + 1 :]) for axis, at in enumerate(key))
-    return data.reshape((prod(indexed), *rest)).take(indices.like(offsets, INT64), 0)
+    table, offsets = addressing.points(data.shape, known)
+    return data.reshape(table).take(data.trace.constant(offsets), 0)
 
 
 @operator("Scatter")
