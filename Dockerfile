@@ -1,0 +1,29 @@
+ARG BASE_IMAGE=python:3.12-slim
+
+FROM ${BASE_IMAGE} AS build
+ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
+RUN python3 -m venv /opt/ipuserve
+WORKDIR /source
+COPY requirements/run.txt ./
+RUN /opt/ipuserve/bin/pip install --only-binary :all: -r run.txt
+COPY pyproject.toml README.md ./
+COPY simulator simulator
+COPY engine engine
+COPY app app
+RUN /opt/ipuserve/bin/pip install --no-deps . && /opt/ipuserve/bin/pip uninstall --yes pip
+
+FROM ${BASE_IMAGE}
+RUN useradd --uid 10001 --no-create-home ipuserve && install -d -o ipuserve -g ipuserve /models
+COPY --from=build /opt/ipuserve /opt/ipuserve
+ENV PATH=/opt/ipuserve/bin:/usr/local/bin:/usr/bin:/bin \
+    IPUSERVE_HOST=0.0.0.0 \
+    IPUSERVE_PORT=8000 \
+    IPUSERVE_REPOSITORY=/models
+USER 10001:10001
+VOLUME /models
+EXPOSE 8000
+HEALTHCHECK --interval=10s --timeout=5s --start-period=60s \
+    CMD ["python3", "-c", "import os, urllib.request as web; web.urlopen(f'http://127.0.0.1:{os.environ[\"IPUSERVE_PORT\"]}/v2/health/ready')"]
+# No shell stands between SIGTERM and the server, which finishes what it accepted and exits.
+ENTRYPOINT ["ipuserve"]
+CMD ["serve"]
