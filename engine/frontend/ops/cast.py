@@ -72,7 +72,7 @@ def _printed(numbers: Array) -> Array:
 
 def _parsed(strings: Array, dtype: DType) -> Array:
     """Whole numbers are read as such, since a float64 would lose the last digits of a long one."""
-    text = np.strings.strip(strings.astype(str))
+    text = np.strings.strip(strings.astype(np.dtypes.StringDType()))
     numbers: Array = strings.astype(np.float64).astype(dtype)
     whole = np.strings.isdigit(np.strings.lstrip(text, "+-"))
     numbers[whole] = strings[whole].astype(dtype)

@@ -1,6 +1,5 @@
 """Gathering and scattering."""
 
-
 import numpy as np
 
 from engine.frontend.registry import chosen, operator
@@ -69,6 +68,8 @@ def _scatter(
     combiner = chosen("reduction", reduction, REDUCTIONS)
     if combiner != "mean":
         return emit(Scatter(addressing, combiner), data, indices, updates)
+    if kind(data.dtype) not in "fiu":
+        raise DeviceError(f"cannot take the mean of {data.dtype}")
     wide = FLOAT64 if is_float(data.dtype) else np.dtype(f"{kind(data.dtype)}8")
     add, one = Scatter(addressing, "sum"), data.like(1, wide)
     totals = emit(add, data.astype(wide), indices, updates.astype(wide))

@@ -16,6 +16,7 @@ from simulator.dtypes import BOOL, FLOAT32, INT32, INT64, STRING, Array
 from simulator.errors import DeviceError
 from simulator.expr import operations as ops
 from simulator.primitives.host import HostMap
+from simulator.program import TensorType
 
 CASE_CHANGES: dict[str, Callable[[str], str]] = {
     "LOWER": str.lower,
@@ -50,11 +51,15 @@ def _matches(strings: Array, pattern: re.Pattern[str]) -> Array:
 
 @operator("StringSplit")
 def string_split(x: Tensor, *, delimiter: str = "", maxsplit: int = -1) -> Deferred:
+    limits = x.trace.limits
+
     def split(strings: Array) -> tuple[Array, Array]:
         parts = _each(strings, lambda text: text.split(delimiter or None, maxsplit))
         counts = _each(parts, len).astype(INT64)
-        padded = np.full((*counts.shape, counts.max(initial=0)), "", object)
-        used = np.arange(padded.shape[-1]) < counts[..., None]
+        result = TensorType((*counts.shape, int(counts.max(initial=0))), STRING)
+        limits.check("max_tensor_bytes", result.nbytes, f"the size in bytes of {result}")
+        padded = np.full(result.shape, "", object)
+        used = np.arange(result.shape[-1]) < counts[..., None]
         padded[used] = np.fromiter((part for own in parts.flat for part in own), object)
         return padded, counts
 

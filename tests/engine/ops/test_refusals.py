@@ -54,6 +54,7 @@ def test_an_index_out_of_range_names_its_input(operator, indices, updates, optio
         (("Reshape", X, ints(4, -1)), {}, "cannot reshape [2, 3] to [4, -1]"),
         (("Reshape", X, ints(2, 3, 0)), {}, "cannot reshape [2, 3] to [2, 3, 0]"),
         (("ReverseSequence", X, ints(1, 3, 1)), {}, "out of range"),
+        (("ScatterND", TEXT, ints([0]), TEXT), {"reduction": "mean"}, "the mean of object"),
         (("ScatterND", X, ints([0]), X), {}, "the updates must be float32[1, 3]"),
         (("Slice", X, ints(0), ints(1), ints(0), ints(0)), {}, "step cannot be zero"),
         (("Split", X, ints(1, 2)), {"outputs": 2}, "an axis of 2 into parts of [1, 2]"),
@@ -84,3 +85,9 @@ def test_says_what_is_wrong(node, options, reason):
 def test_a_huge_result_is_refused_before_it_is_made(node, options):
     with pytest.raises(LimitExceeded, match="--max-tensor-bytes"):
         run_node(node[0], 20, *node[1:], **options)
+
+
+def test_one_long_string_cannot_pad_many_short_ones_past_the_limit():
+    strings = np.array([""] * 2**15 + ["a " * 2**16], object)
+    with pytest.raises(Refusal, match="--max-tensor-bytes"):
+        run_node("StringSplit", 20, strings, outputs=2)
