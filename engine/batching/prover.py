@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from engine.batching.proof import PROVED, prove
 from engine.batching.rows import has_open_first_axis
 from engine.batching.verdict import Verdict
-from engine.errors import Refusal
+from engine.frontend.stage import LOWERING_FAULTS
 from engine.runtime.cache import Cache, Counters
 from engine.runtime.compiled import CompiledModel
 from engine.signature import DYNAMIC
@@ -55,7 +55,7 @@ class Prover:
                 self._compiled.trace(with_rows(shapes, count), fold_all=True) for count in (1, rows)
             )
             return prove(solo, merged, rows)
-        except (Refusal, ValueError, IndexError, MemoryError) as fault:  # or a constant was bad
+        except (*LOWERING_FAULTS, MemoryError) as fault:  # a refusal is one of these
             return Verdict(None, str(fault))
 
 

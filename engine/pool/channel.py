@@ -4,16 +4,19 @@ A message is a length and a pickle of our own making, in which a caller's bytes 
 data. Large arrays stay out of the pickle and cross in a shared file.
 """
 
+import io
 import mmap
 import os
 import pickle
 import struct
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from enum import IntEnum
-from itertools import cycle
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 MAX_JOBS = 2  # in flight on one worker: the one it works on, and the next
 FILES = 2 * MAX_JOBS + 1  # for each job a file out and a file back, and the progress page
@@ -29,21 +32,16 @@ class Lane:
     """
 
     def __init__(self, files: Sequence[int]) -> None:
-        self._files = cycle(files)
+        self._files = deque(files)
 
     def encode(self, message: object) -> bytes:
-        large: list[memoryview] = []
-
-        def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
-            view = buffer.raw()
-            if view.nbytes >= LARGE_BYTES:
-                large.append(view)
-            return view.nbytes < LARGE_BYTES
-
-        body = pickle.dumps(message, protocol=5, buffer_callback=keep_in_band)
+        body, large = io.BytesIO(), list[pickle.PickleBuffer]()
+        pickler = pickle.Pickler(body, protocol=5, buffer_callback=large.append)
+        pickler.dispatch_table = {np.ndarray: _reduce_array}
+        pickler.dump(message)
         if large:
-            self._write(large)
-        return HEADER.pack(len(body), len(large)) + body
+            self._write([buffer.raw() for buffer in large])
+        return HEADER.pack(body.tell(), len(large)) + body.getvalue()
 
     def decode(self, body: bytes | bytearray, arrays: int) -> Any:
         return pickle.loads(body, buffers=self._read(arrays) if arrays else ())
@@ -64,10 +62,26 @@ class Lane:
             os.ftruncate(file.fileno(), 0)
         return arrays
 
-    def _next_file(self, mode: str) -> Any:
-        file = next(self._files)
-        os.lseek(file, 0, os.SEEK_SET)
-        return os.fdopen(file, mode, closefd=False)
+    @contextmanager
+    def _next_file(self, mode: str) -> Iterator[Any]:
+        """A write that fails does not use up the file's turn."""
+        os.lseek(self._files[0], 0, os.SEEK_SET)
+        with os.fdopen(self._files[0], mode, closefd=False) as file:
+            yield file
+        self._files.rotate()
+
+
+def _reduce_array(array: NDArray[Any]) -> Any:
+    """Several times as fast as numpy's own way for a small array."""
+    if array.dtype.hasobject:
+        return array.__reduce__()
+    if array.nbytes < LARGE_BYTES:
+        return np.ndarray, (array.shape, array.dtype, array.tobytes())
+    return np.ndarray, (
+        array.shape,
+        array.dtype,
+        pickle.PickleBuffer(array.ravel().view("u1").data),
+    )
 
 
 class Phase(IntEnum):

@@ -9,7 +9,7 @@ from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from engine.errors import DeviceLost, EngineError, LimitExceeded
+from engine.errors import DeviceLost, EngineError, LimitExceeded, Overloaded
 from engine.pool import host
 from engine.pool.channel import Phase, Progress
 from engine.pool.messages import OUT_OF_MEMORY, Answer, Drop, Load, Task
@@ -86,15 +86,17 @@ class PoolDevice:
             await asyncio.sleep(0 if came_up else RESTART_PAUSE_SECONDS)
 
     def send(self, job: Job) -> None:
+        try:
+            self._worker.send(job.task)
+        except (OSError, MemoryError):
+            error = Overloaded("the server has no memory left for the request; try again shortly")
+            asyncio.get_running_loop().call_soon(self._listener.job_done, self, job, error)
+            return
         self._sent += 1
         job.number = self._sent
         if not self.jobs:
             self._start_clocks(job)
         self.jobs.append(job)
-        try:
-            self._worker.send(job.task)
-        except (OSError, MemoryError):  # no room for the tensors: the channel is out of step
-            self._worker.kill()
 
     def load(self, model: PooledModel) -> None:
         self.residents[model] = None
@@ -169,6 +171,8 @@ class PoolDevice:
                 self.first_start.set_result(None)
             self._listener.device_ready()
             return
+        for bug in answer.bugs:
+            log.error("internal error", extra={"device": self.id, "traceback": bug})
         self._compiles += answer.compiles
         self._cache_hits += answer.cache_hits
         self._update_utilisation()

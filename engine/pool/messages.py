@@ -1,6 +1,6 @@
 """The jobs that the pool sends to a worker, and the answers. Every job gets one, in order."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -74,3 +74,4 @@ class Answer(NamedTuple):
     value: Any
     compiles: int = 0
     cache_hits: int = 0
+    bugs: Sequence[str] = ()  # tracebacks, for the log alone

@@ -5,6 +5,7 @@ import itertools
 import logging
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from pathlib import Path
@@ -21,7 +22,8 @@ from engine.signature import Signature
 
 log = logging.getLogger("ipuserve.pool")
 
-MAX_DECLINED_KINDS = 1024
+MAX_KINDS = 4096  # that are remembered
+RARE_GROUP_PATIENCE = 8
 _ids = itertools.count()
 
 
@@ -52,6 +54,7 @@ class PooledModel:
         self.can_spread = True  # false once a second device has failed to load it
         self._max_rows = 1 if max_batch == 1 else spec.scheduling.max_batch_size or max_batch
         self._declined: set[Hashable] = set()
+        self._sightings: Counter[Hashable] = Counter()
 
     def __str__(self) -> str:
         return f"model {self.spec.name!r}"
@@ -81,7 +84,7 @@ class PooledModel:
     def learn(self, kind: Hashable, verdict: Verdict) -> None:
         """Take note of the proof for the shapes of real requests."""
         if not verdict.proved and not self.spec.scheduling.insists:
-            if len(self._declined) >= MAX_DECLINED_KINDS:
+            if len(self._declined) >= MAX_KINDS:
                 self._declined.clear()
             self._declined.add(kind)
         if verdict.proved != self.batching.proved:
@@ -123,7 +126,18 @@ class PooledModel:
             # Each new size costs a proof and an executable, so keep to a few where that merges.
             round_group = _longest_prefix(group, lambda rows: rows.bit_count() == 1)
             group = round_group if len(round_group) > 1 else group
+            if self._is_rare(group):
+                group = [head]
         return Batch(group, merge=len(group) > 1)
+
+    def _is_rare(self, group: list[Request]) -> bool:
+        """A chance pair in a queue of many shapes repays its compile only if it keeps coming."""
+        if not 1 < len(group) < min(4, len(self.queue) / 4):
+            return False
+        if len(self._sightings) >= MAX_KINDS:
+            self._sightings.clear()
+        self._sightings[group[0].kind] += 1
+        return self._sightings[group[0].kind] < RARE_GROUP_PATIENCE
 
 
 def _longest_prefix(group: list[Request], suits: Callable[[int], bool]) -> list[Request]:

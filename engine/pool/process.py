@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
 from engine.pool import host
@@ -18,8 +18,6 @@ ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_
 
 
 class WorkerProcess(asyncio.Protocol):
-    """Calls `on_answer` for each answer, and sets `hung_up` after the last."""
-
     _process: asyncio.subprocess.Process
     _transport: asyncio.Transport
 
@@ -28,29 +26,25 @@ class WorkerProcess(asyncio.Protocol):
         self._files = [host.anonymous_file() for _ in range(FILES)]
         self._jobs, self._answers, self.progress = open_channel(self._files)
         self._received = bytearray()
-        self.hung_up = asyncio.Event()
+        self._hung_up = asyncio.Event()
 
     async def run(self, greeting: object, on_start: Callable[[int], None]) -> int:
         """Start the worker and wait for its exit status. Cancelling this ends the worker."""
-        ours, theirs = socket.socketpair()
-        try:
-            with theirs:
-                self._process = await _spawn([theirs.fileno(), *self._files])
-            on_start(self._process.pid)
-            try:
-                loop = asyncio.get_running_loop()
-                self._transport, _ = await loop.create_unix_connection(lambda: self, sock=ours)
-                self.send(greeting)
-                await self.hung_up.wait()
-                return await self._process.wait()
-            finally:
-                self.kill()
-                await self._process.wait()
-                await self.hung_up.wait()
-        finally:
-            ours.close()
+        async with AsyncExitStack() as cleanup:
             for file in self._files:
-                os.close(file)
+                cleanup.callback(os.close, file)
+            ours, theirs = map(cleanup.enter_context, socket.socketpair())
+            self._process = await _spawn([theirs.fileno(), *self._files])
+            cleanup.push_async_callback(self._process.wait)
+            cleanup.callback(self.kill)
+            theirs.close()
+            on_start(self._process.pid)
+            loop = asyncio.get_running_loop()
+            self._transport, _ = await loop.create_unix_connection(lambda: self, sock=ours.dup())
+            cleanup.callback(self._transport.abort)
+            self.send(greeting)
+            await self._hung_up.wait()  # after the last answer has been read
+            return await self._process.wait()
 
     def send(self, message: object) -> None:
         if not self._transport.is_closing():
@@ -73,7 +67,7 @@ class WorkerProcess(asyncio.Protocol):
             self._on_answer(self._answers.decode(body, arrays))
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.hung_up.set()
+        self._hung_up.set()
 
 
 async def _spawn(files: list[int]) -> asyncio.subprocess.Process:

@@ -115,8 +115,10 @@ class Scheduler:
 
     def _send_ahead(self) -> bool:
         """Only the model whose turn it is, or a flood would leave no device idle for others."""
-        model = next(iter(self._turns), None)
-        for device in self.devices if model else ():
+        if not self._turns:
+            return False
+        model = next(iter(self._turns))
+        for device in self.devices:
             if (
                 model in device.residents
                 and 0 < len(device.jobs) < MAX_JOBS

@@ -40,22 +40,24 @@ class Workbench:
         self._progress = progress
         self._device = self._make_device()
         self._runners: dict[int, Runner] = {}
+        self._bugs: list[str] = []
         self._unswept = 0  # compiles
         self._must_freeze = False
 
     def do(self, task: Task) -> Answer:
         """Running out of memory is the one fault that this lets through."""
-        before = self._counts(task)
+        before, self._bugs = self._counts(task), []
         try:
             value = self._perform(task)
         except Exception as fault:
-            value = _reportable(fault)
+            value = self._reportable(fault)
         if isinstance(task, Drop):
             return Answer(value)
         compiles, hits = (now - then for now, then in zip(self._counts(task), before, strict=True))
         self._unswept += compiles
         self._must_freeze |= compiles > 0
-        return Answer(value, compiles, max(0, hits - compiles))  # a run after its compile is no hit
+        hits = max(0, hits - compiles)  # the run that follows a compile is no hit
+        return Answer(value, compiles, hits, self._bugs)
 
     def tidy(self) -> None:
         """Between jobs. Executables are frozen, or each collection would walk them all again."""
@@ -141,7 +143,7 @@ class Workbench:
             try:
                 return Inferred(*runner.run_together(task.calls))
             except Exception as fault:  # a bug of ours: let it fail only those that meet it alone
-                _reportable(fault)
+                self._reportable(fault)
         outcomes: list[Outcome] = []
         deadline = time.monotonic() + SLICE_SECONDS
         for index, call in enumerate(task.calls):
@@ -149,7 +151,7 @@ class Workbench:
             try:
                 outcomes.append(runner.run_alone(call))
             except Exception as fault:
-                outcomes.append(_reportable(fault))
+                outcomes.append(self._reportable(fault))
             if time.monotonic() > deadline:
                 break
         return Inferred(outcomes)
@@ -167,15 +169,14 @@ class Workbench:
         except DeviceError as error:
             raise InvalidOption(str(error)) from error
 
-
-def _reportable(fault: Exception) -> EngineError:
-    """The error that a caller may see. The traceback of a bug goes to the server's stderr."""
-    cause: BaseException | None = fault
-    while cause:
-        if isinstance(cause, MemoryError) or getattr(cause, "errno", None) == errno.ENOMEM:
-            raise MemoryError from fault
-        cause = cause.__cause__
-    if isinstance(fault, EngineError):
-        return fault
-    traceback.print_exception(fault)
-    return EngineError(f"internal error on the device ({type(fault).__name__}); see the log")
+    def _reportable(self, fault: Exception) -> EngineError:
+        """The error that a caller may see. A bug's traceback is kept for the log."""
+        cause: BaseException | None = fault
+        while cause:
+            if isinstance(cause, MemoryError) or getattr(cause, "errno", None) == errno.ENOMEM:
+                raise MemoryError from fault
+            cause = cause.__cause__
+        if isinstance(fault, EngineError):
+            return fault
+        self._bugs.append("".join(traceback.format_exception(fault)))
+        return EngineError(f"internal error on the device ({type(fault).__name__}); see the log")
