@@ -2,12 +2,14 @@
 
 from collections import ChainMap
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, helper
 
 from engine.errors import InvalidModel, UnsupportedOperators
+from engine.frontend.functions import lowering_by_body
 from engine.frontend.model import Graph, OnnxNode, Symbol
 from engine.frontend.registry import Lowering, find_lowering
 from engine.frontend.weights import load_weights, read_tensor
@@ -83,7 +85,9 @@ class Parser:
         domain = "" if proto.domain == "ai.onnx" else proto.domain
         opset = self.opsets.get(domain, 1)
         subject = f"{proto.op_type} (domain {domain or 'ai.onnx'}, version {opset})"
-        lowering = find_lowering(domain, proto.op_type, opset)
+        lowering = find_lowering(domain, proto.op_type, opset) or lowering_by_body(
+            proto, domain, opset, partial(_parse_alone, limits=self.limits)
+        )
         if lowering is None:
             self.unsupported.setdefault(subject, origin.name)
         elif mismatch := lowering.mismatch(input_count, attributes):
@@ -114,3 +118,10 @@ class Parser:
         if name not in names:
             raise InvalidModel(f"{reader} reads {name!r}, which nothing before it defines")
         return names[name]
+
+
+def _parse_alone(proto: GraphProto, opsets: Mapping[str, int], limits: Limits) -> Graph:
+    parser = Parser(opsets, limits)
+    graph = parser.graph(proto, ChainMap())
+    parser.finish(None)
+    return graph
