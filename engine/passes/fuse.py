@@ -5,109 +5,115 @@ put off, so a later map may join it, or join two of them, without making a cycle
 where its last member stood, and gives every result that is read elsewhere.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
 from engine.passes.rewrite import merged_origins
+from simulator.constant import Constant
 from simulator.dtypes import Shape
 from simulator.expr.tree import Cast, Const, Expr, Placeholder, substitute
-from simulator.expr.types import Trees, reduces_rows
+from simulator.expr.types import reduces_rows
 from simulator.primitives.map import Map, broadcast_shape
-from simulator.program import Node, Program, Value
+from simulator.program import Mark, Node, Program, Value
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Group:
     members: list[int]  # positions in the program
     shape: Shape
-    by_rows: bool
+    mark: Mark
+    by_rows: bool = False
     is_open: bool = True
 
-    def admits(self, shape: Shape) -> bool:
+    def admits(self, shape: Shape, mark: Mark) -> bool:
         """A smaller map would be computed once for every element that it is broadcast to."""
-        return shape == self.shape or (self.by_rows and shape == (*self.shape[:-1], 1))
+        suits = shape == self.shape or (self.by_rows and shape == (*self.shape[:-1], 1))
+        return self.is_open and suits and mark == self.mark
 
 
 def fuse_maps(program: Program) -> Program:
-    groups = _find_groups(program)
+    group_of = _find_groups(program.nodes)
     outside_reads = set(program.outputs)
-    for node, group in zip(program.nodes, groups.of_node, strict=True):
-        outside_reads.update(v for v in node.inputs if groups.of_value.get(v) is not group)
+    for node in program.nodes:
+        group = group_of.get(node.outputs[0]) if node.outputs else None
+        outside_reads.update([value for value in node.inputs if group_of.get(value) is not group])
     nodes = []
-    for at, (node, group) in enumerate(zip(program.nodes, groups.of_node, strict=True)):
-        if group is None:
+    for at, node in enumerate(program.nodes):
+        if not isinstance(node.primitive, Map):
             nodes.append(node)
-        elif at == group.members[-1]:
-            members = [program.nodes[member] for member in sorted(group.members)]
-            nodes += _fused(members, group.shape, outside_reads)
+        elif at == (own := group_of[node.outputs[0]]).members[-1]:
+            members = [program.nodes[member] for member in sorted(own.members)]
+            nodes += _fused(members, own.shape, outside_reads)
     return Program(program.inputs, tuple(nodes), program.outputs)
 
 
-@dataclass
-class _Groups:
-    of_node: list[_Group | None]
-    of_value: dict[Value, _Group]
-
-
-def _find_groups(program: Program) -> _Groups:
-    groups = _Groups([None] * len(program.nodes), {})
-    for at, node in enumerate(program.nodes):
-        sources = dict.fromkeys(groups.of_value[v] for v in node.inputs if v in groups.of_value)
+def _find_groups(nodes: Sequence[Node]) -> dict[Value, _Group]:
+    """The group of every value that a map makes."""
+    group_of: dict[Value, _Group] = {}
+    for at, node in enumerate(nodes):
+        sources = [group_of[value] for value in node.inputs if value in group_of]
         group = None
         if isinstance(node.primitive, Map):
             shape = broadcast_shape(*[value.shape for value in node.inputs])
-            by_rows = reduces_rows(node.primitive.trees)
-            joined = [
-                source
-                for source in sources
-                if source.is_open
-                and source.admits(shape)
-                and program.nodes[source.members[0]].mark == node.mark
-            ]
+            willing = [source for source in sources if source.admits(shape, node.mark)]
             # The largest absorbs the others, which keeps a long chain linear.
-            group = max(joined, key=lambda g: len(g.members), default=_Group([], shape, by_rows))
-            others = [g for g in joined if g is not group and g.shape == group.shape]
-            group.by_rows |= by_rows or any(other.by_rows for other in others)
-            for member in [*(member for other in others for member in other.members), at]:
-                group.members.append(member)
-                groups.of_node[member] = group
-                groups.of_value.update(dict.fromkeys(program.nodes[member].outputs, group))
+            group = max(willing, key=_member_count) if willing else _Group([], shape, node.mark)
+            joining = [at]
+            for other in dict.fromkeys(willing):
+                if other is not group and other.shape == group.shape:
+                    joining[:0] = other.members
+                    group.by_rows |= other.by_rows
+            group.by_rows |= reduces_rows(node.primitive.trees)
+            group.members += joining
+            for member in joining:
+                for value in nodes[member].outputs:
+                    group_of[value] = group
         for source in sources:
             source.is_open &= source is group
-    return groups
+    return group_of
+
+
+def _member_count(group: _Group) -> int:
+    return len(group.members)
+
+
+# A position among the inputs and then the results of a group, or a scalar to write into its trees.
+Operand = int | Constant
 
 
 def _fused(members: list[Node], shape: Shape, outside_reads: set[Value]) -> list[Node]:
-    made = [value for node in members for value in node.outputs]
+    made = dict.fromkeys([value for node in members for value in node.outputs])
     outputs = tuple([value for value in made if value in outside_reads])
-    operands: dict[Value, int | Expr] = {value: at for at, value in enumerate(made)}
-    sources = [v for node in members for v in node.inputs if v not in operands]
-    inputs = [value for value in dict.fromkeys(sources) if not _is_scalar(value)]
+    sources = list(dict.fromkeys([v for node in members for v in node.inputs if v not in made]))
+    inputs = [value for value in sources if not _is_scalar(value)]
     if not inputs or broadcast_shape(*[value.shape for value in inputs]) != shape:
-        inputs = list(dict.fromkeys(sources))  # a scalar of higher rank shapes the result
-    operands.update((value, Placeholder(at + 1)) for at, value in enumerate(inputs))
-    for value in sources:
-        if value not in operands and value.constant:
-            operands[value] = Cast(Const(value.constant.array.reshape(-1)[0]), value.dtype)
-    steps = tuple(
-        (node.primitive, tuple([operands[value] for value in node.inputs])) for node in members
-    )
-    fused = _compose(steps, tuple([made.index(value) for value in outputs]))
+        inputs = sources  # a scalar of higher rank shapes the result
+    operands: dict[Value, Operand] = {value: value.constant for value in sources if value.constant}
+    operands.update(zip([*inputs, *made], range(len(inputs) + len(made)), strict=True))
+    steps = tuple([(node.primitive, tuple([operands[v] for v in node.inputs])) for node in members])
+    fused = _compose(len(inputs), steps, tuple([operands[value] for value in outputs]))
     node = Node(fused, tuple(inputs), outputs, merged_origins(members), members[0].mark)
     return [node] if outputs else []
 
 
 def _is_scalar(value: Value) -> bool:
-    return value.constant is not None and value.size == 1 and value.dtype.kind not in "Oc"
+    constant = value.constant  # a recipe would keep its sources alive in the cache below
+    return bool(
+        constant and not constant.recipe and value.size == 1 and value.dtype.kind not in "Oc"
+    )
 
 
 @lru_cache(maxsize=2048)
-def _compose(steps: tuple[tuple[Map, tuple[int | Expr, ...]], ...], wanted: tuple[int, ...]) -> Map:
-    """Each step's operands are leaves, or positions among the results of the steps before it."""
-    results: list[Expr] = []
+def _compose(
+    input_count: int, steps: tuple[tuple[Map, tuple[Operand, ...]], ...], wanted: tuple[int, ...]
+) -> Map:
+    trees: list[Expr] = [Placeholder(at + 1) for at in range(input_count)]
     for step, operands in steps:
-        results += substitute(
-            step.trees, [results[o] if isinstance(o, int) else o for o in operands]
-        )
-    trees: Trees = tuple(results[at] for at in wanted)
-    return Map(trees)
+        arguments = [trees[o] if isinstance(o, int) else _literal(o) for o in operands]
+        trees += substitute(step.trees, arguments)
+    return Map(tuple(trees[at] for at in wanted))
+
+
+def _literal(scalar: Constant) -> Expr:
+    return Cast(Const(scalar.array.reshape(-1)[0]), scalar.type.dtype)
