@@ -15,16 +15,19 @@ class Target:
     tiles_per_ipu: int
     tile_bytes: int
     clock_hz: float
+    matrix_units: int  # on a tile; each does 4 multiply-adds of halves a cycle, or 1 of floats
+    link_bytes_per_second: float  # to the next chip, one way
+    host_bytes_per_second: float  # one way
     ipus: int = 1
 
 
 TARGETS = {
     target.name: target
     for target in (
-        Target("mk1", 1216, 262_144, 1.6e9),
-        Target("mk2", 1472, 638_976, 1.33e9),
-        Target("bow", 1472, 638_976, 1.85e9),
-        Target("c600", 1472, 638_976, 1.5e9),
+        Target("mk1", 1216, 262_144, 1.6e9, 8, 32e9, 32e9),
+        Target("mk2", 1472, 638_976, 1.33e9, 16, 64e9, 32e9),
+        Target("bow", 1472, 638_976, 1.85e9, 16, 64e9, 32e9),
+        Target("c600", 1472, 638_976, 1.5e9, 16, 64e9, 16e9),
     )
 }
 

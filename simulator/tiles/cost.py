@@ -1,0 +1,44 @@
+"""The price of a step, and the constants that every kind of step shares.
+
+The chip is bulk-synchronous: all tiles sync, exchange, and compute, and each phase lasts as long
+as its slowest tile. docs/simulator.md says which constants are published and which are fitted.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+SYNC_CYCLES = 150
+EXCHANGE_START_CYCLES = 300  # before the first byte of an exchange arrives
+EXCHANGE_BYTES_PER_CYCLE = 4  # into one tile
+LAUNCH_CYCLES = 200  # for a tile to start its workers on a vertex, and to collect them
+REDUCED_BYTES_PER_CYCLE = 8
+
+
+class Cost(NamedTuple):
+    """Cycles of the slowest tile, and the bytes that each of `tiles` needs meanwhile."""
+
+    sync: int = 0
+    exchange: int = 0
+    compute: int = 0
+    exchange_bytes: int = 0  # operands received from other tiles
+    temporary_bytes: int = 0
+    tiles: int = 0
+
+    @property
+    def cycles(self) -> int:
+        return self.sync + self.exchange + self.compute
+
+    @property
+    def working_bytes(self) -> int:
+        return self.exchange_bytes + self.temporary_bytes
+
+    def repeated(self, times: int) -> "Cost":
+        return Cost(self.sync * times, self.exchange * times, self.compute * times, *self[3:])
+
+
+def in_turn(costs: Sequence[Cost]) -> Cost:
+    """Phases that run one after another add their cycles, and reuse each other's memory."""
+    if len(costs) < 2:
+        return costs[0] if costs else Cost()
+    sync, exchange, compute, *_ = map(sum, zip(*costs, strict=True))
+    return Cost(sync, exchange, compute, *max(costs, key=lambda cost: cost.working_bytes)[3:])

@@ -1,0 +1,49 @@
+"""Which tiles hold a tensor, and so how full each tile is."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+GRAIN_BYTES = 8  # a vector, which is never split between tiles
+MIN_SHARE_BYTES = 128  # less than this is not worth a tile's while
+
+
+def spread(nbytes: int, tiles: int) -> tuple[int, int]:
+    """The bytes on each tile and the number of tiles, when a tensor is spread evenly."""
+    share = max(min(nbytes, MIN_SHARE_BYTES), -(-nbytes // tiles))
+    share += -share % GRAIN_BYTES
+    return share, -(-nbytes // (share or 1))
+
+
+class Allocation(NamedTuple):
+    first_tile: int
+    tile_count: int
+    share: int
+
+
+class TileMemory:
+    """The bytes in use on each tile of one IPU.
+
+    A tensor starts on the tile after the last one's end, so that small ones do not pile up.
+    """
+
+    def __init__(self, tiles: int, reserved_bytes: int = 0) -> None:
+        self.used = np.full(tiles, reserved_bytes, np.int64)
+        self.total_bytes = tiles * reserved_bytes
+        self._next_tile = 0
+
+    def allocate(self, nbytes: int) -> Allocation:
+        share, count = spread(nbytes, len(self.used))
+        allocation = Allocation(self._next_tile, count, share)
+        self._next_tile = (self._next_tile + count) % len(self.used)
+        self._add(*allocation)
+        return allocation
+
+    def free(self, allocation: Allocation) -> None:
+        self._add(allocation.first_tile, allocation.tile_count, -allocation.share)
+
+    def _add(self, first: int, count: int, share: int) -> None:
+        self.used[first : first + count] += share
+        if (wrapped := first + count - len(self.used)) > 0:
+            self.used[:wrapped] += share
+        self.total_bytes += count * share

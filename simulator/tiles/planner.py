@@ -1,0 +1,146 @@
+"""Splits a matmul or a convolution over the tiles, within a budget of memory.
+
+Each tile gets one block of the groups x rows x depth x columns of multiply-adds. It receives the
+block's two operands and multiplies them on its matrix units; if the depth was split, tiles then
+exchange partial sums and add them. Every split is priced at once, as arrays. If the fastest needs
+more than the budget, each tile works through its block in several passes.
+"""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from simulator.dtypes import Array
+from simulator.target import Target
+from simulator.tiles.cost import (
+    EXCHANGE_BYTES_PER_CYCLE,
+    EXCHANGE_START_CYCLES,
+    LAUNCH_CYCLES,
+    REDUCED_BYTES_PER_CYCLE,
+    SYNC_CYCLES,
+    Cost,
+)
+from simulator.work import Contraction
+
+WORKERS = 6  # they take turns, so one cycle of a worker is six of its tile
+WIDE_PARTIAL_UNITS = 8  # the matrix units that can add halves into float32 partials
+UNIT_DEPTH_BYTES = 32  # of a row, that the units take at a time: 16 halves or 8 floats
+WEIGHT_LOAD_CYCLES = 170  # to load the units' weights and fill their pipeline
+MATRIX_DUTY = 0.87  # the share of cycles in which the units do not wait for memory
+VECTOR_BYTES_PER_CYCLE = 4  # of multiply-adds without the units, as in a depthwise convolution
+BUDGET_STEP_BYTES = 8 << 10  # budgets are rounded down, so that layers share their plans
+SHORTLIST = 6  # the splits that are tried with passes
+
+# Ways to split one axis: dense where rounding matters, and then about a third apart.
+_LADDER = np.unique(np.round(2 ** np.arange(0, 11, 0.4)))
+
+
+class _Problem(NamedTuple):
+    work: Contraction
+    tiles: int
+    units: int
+    operand_bytes: int
+    partial_bytes: int
+
+
+def plan_contraction(work: Contraction, target: Target, half_partials: bool, budget: int) -> Cost:
+    """The fastest plan that needs at most `budget` bytes on a tile, or else the smallest."""
+    if not work.groups * work.rows * work.depth * work.columns:
+        return Cost()
+    units, operand_bytes, partial_bytes = target.matrix_units, 4, 4
+    if work.dtype.itemsize <= 2:  # narrow integers go through the units as halves
+        operand_bytes = 2
+        if half_partials:
+            partial_bytes = 2
+        else:
+            units = WIDE_PARTIAL_UNITS
+    problem = _Problem(work, target.tiles_per_ipu, units, operand_bytes, partial_bytes)
+    cost, _ = _in_one_pass(problem)
+    if cost.working_bytes > budget:
+        cost = _in_passes(problem, budget - budget % BUDGET_STEP_BYTES)
+    return cost.repeated(work.repeats)
+
+
+@lru_cache(maxsize=4096)
+def _in_one_pass(problem: _Problem) -> tuple[Cost, Array]:
+    """The fastest plan, and the splits that come closest to it."""
+    work = problem.work
+    extents = np.array([[work.groups], [work.rows], [work.depth], [work.columns]], float)
+    splits = np.minimum(_splits(problem.tiles, work.groups > 1), extents)
+    costs = _price(problem, splits, np.ones((4, 1)))
+    order = np.argsort(costs[:3].sum(axis=0), kind="stable")[:SHORTLIST]
+    return Cost(*map(int, costs[:, order[0]])), splits[:, order]
+
+
+@lru_cache(maxsize=4096)
+def _in_passes(problem: _Problem, budget: int) -> Cost:
+    _, shortlist = _in_one_pass(problem)
+    blocks = np.array(problem.work[:4], float) / shortlist.min(axis=1)
+    counts = [np.unique(np.geomspace(1, max(1, extent), 8).round()) for extent in blocks]
+    passes = np.stack(np.meshgrid(*counts)).reshape(4, -1)
+    costs = _price(problem, shortlist.repeat(passes.shape[1], axis=1), np.tile(passes, SHORTLIST))
+    excess = np.maximum(costs[3] + costs[4] - budget, 0)
+    return Cost(*map(int, costs[:, np.lexsort([costs[:3].sum(axis=0), excess])[0]]))
+
+
+@lru_cache(maxsize=64)
+def _splits(tiles: int, grouped: bool) -> Array:
+    """Columns of splits of groups, rows, depth and columns. One axis takes the tiles left over."""
+    depth, columns = (axis.ravel() for axis in np.meshgrid(_LADDER, _LADDER))
+    ones, rest = np.ones_like(depth), tiles // (depth * columns)
+    found = [[ones, rest, depth, columns], [ones, columns, depth, rest]]
+    if grouped:
+        few = _LADDER[::2]
+        groups, depth, columns = (axis.ravel() for axis in np.meshgrid(_LADDER, few[:3], few))
+        rest = tiles // (groups * depth * columns)
+        found += [[groups, rest, depth, columns], [rest, groups, depth, columns]]
+    splits = np.concatenate(found, axis=1)
+    return splits[:, splits.all(axis=0)]
+
+
+def _price(problem: _Problem, splits: Array, passes: Array) -> Array:
+    """A row for each field of Cost, and a column for each plan."""
+    work, _, _, operand_bytes, partial_bytes = problem
+    groups, rows, depth, columns = np.ceil(np.array(work[:4], float)[:, None] / (splits * passes))
+    pass_count = passes.prod(axis=0)
+
+    # A square patch of a convolution's rows reads each input once, and a border around it.
+    inputs = np.minimum(rows, (np.sqrt(rows) + work.taps**0.5 - 1) ** 2 / work.taps)
+    left, right = (groups * depth * extent * operand_bytes for extent in (inputs, columns))
+    # Two neighbouring tiles that want the same operand receive it at twice the rate.
+    paired = np.maximum(left * (splits[3] > 1), right * (splits[1] > 1)) / 2
+    receive = EXCHANGE_START_CYCLES + (left + right - paired) / EXCHANGE_BYTES_PER_CYCLE
+    multiply = LAUNCH_CYCLES + groups * _multiply_cycles(problem, rows, depth, columns)
+
+    partials = groups * rows * columns * partial_bytes
+    reductions = (splits[2] > 1) * pass_count / passes[2]
+    gather = EXCHANGE_START_CYCLES + partials / EXCHANGE_BYTES_PER_CYCLE
+    add = LAUNCH_CYCLES + partials / REDUCED_BYTES_PER_CYCLE
+    return np.stack(
+        [
+            (pass_count + reductions) * SYNC_CYCLES,
+            pass_count * receive + reductions * gather,
+            pass_count * multiply + reductions * add,
+            np.maximum(left + right, partials * (reductions > 0)),
+            partials,
+            splits.prod(axis=0),
+        ]
+    )
+
+
+def _multiply_cycles(problem: _Problem, rows: Array, depth: Array, columns: Array) -> Array:
+    """The units hold a patch of one operand while the other streams past, in the better order."""
+    size = problem.operand_bytes
+
+    def on_units(streamed: Array, held: Array) -> Array:
+        loads = np.ceil(depth * size / UNIT_DEPTH_BYTES) * np.ceil(held / problem.units)
+        stream = np.ceil(streamed / WORKERS) * WORKERS * 2 * size / MATRIX_DUTY
+        cycles: Array = loads * (WEIGHT_LOAD_CYCLES + stream)
+        return cycles
+
+    on_vectors = rows * columns * (depth * size / VECTOR_BYTES_PER_CYCLE + 1)
+    best: Array = np.minimum(
+        np.minimum(on_units(rows, columns), on_units(columns, rows)), on_vectors
+    )
+    return best

@@ -1,0 +1,216 @@
+"""Walks through a program, and keeps count of the cycles and of the bytes on every tile."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from simulator.dtypes import Array
+from simulator.program import Node, Program, Value
+from simulator.target import Target
+from simulator.tiles.cost import SYNC_CYCLES, Cost, in_turn
+from simulator.tiles.estimate import Estimate
+from simulator.tiles.liveness import Buffer, find_buffers
+from simulator.tiles.memory import Allocation, TileMemory
+from simulator.tiles.stages import split_stages, weights_of
+from simulator.tiles.timing import link_cost, price
+from simulator.work import Work
+
+# The allowance for code, on every tile. Steps that do the same work share theirs.
+RUNTIME_BYTES = 16 << 10  # stacks, and the library's vertices
+CODE_BYTES_PER_KIND = 256  # exchange code and vertex state
+CODE_BYTES_PER_CALL = 8
+
+# The shares of a tile between which a plan's budget follows the memory that is free.
+MIN_PLAN_SHARE, MAX_PLAN_SHARE = 0.05, 0.6
+
+
+class Step(NamedTuple):
+    ipu: int
+    cost: Cost
+    body_cycles: int  # the part of the cost that is assumed of its bodies
+    tile_bytes: int  # on the fullest tile of its IPU
+    total_bytes: int  # on all IPUs
+
+
+class Peak(NamedTuple):
+    step: int | None
+    cost: Cost
+    tile_bytes: int
+    tiles: Array
+    live: list[Value]
+
+
+@dataclass(eq=False)
+class Ipu:
+    steps: range
+    weights: list[Value]
+    weight_tiles: Array  # bytes of weights on each tile
+    code_bytes: int  # on each tile
+    resident_bytes: int  # weights and code, on all tiles
+    link_bytes: int
+    peak: Peak
+
+
+class Simulation(NamedTuple):
+    estimate: Estimate
+    steps: list[Step]
+    ipus: list[Ipu]
+    assumptions: list[str]
+
+
+def simulate(program: Program, target: Target, *, half_partials: bool = False) -> Simulation:
+    """The IPUs work one after another, so the cycles are the latency of one run."""
+    walker = _Walker(program, target, half_partials)
+    buffers = list(dict.fromkeys(find_buffers(program).values()))
+    stages = split_stages(program, buffers, target.ipus)
+    runs = [walker.run_stage(number, stage, buffers) for number, stage in enumerate(stages)]
+    ipus = [ipu for ipu, _ in runs]
+    resident = sum(ipu.resident_bytes for ipu in ipus)
+    steps = [
+        Step(*step[:-1], step.total_bytes + resident - ipu.resident_bytes)
+        for ipu, own in runs
+        for step in own
+    ]
+    peak_tile_bytes = max(ipu.peak.tile_bytes for ipu in ipus)
+    cycles = sum(step.cost.cycles for step in steps)
+    estimate = Estimate(
+        fits=peak_tile_bytes <= target.tile_bytes,
+        peak_tile_bytes=peak_tile_bytes,
+        peak_bytes=max((s.total_bytes for s in steps), default=int(ipus[0].peak.tiles.sum())),
+        cycles=cycles,
+        own_cycles=cycles - sum(step.body_cycles for step in steps),
+        body_cycles=walker.body_cycles,
+    )
+    return Simulation(estimate, steps, ipus, walker.assumptions)
+
+
+class _Walker:
+    def __init__(self, program: Program, target: Target, half_partials: bool) -> None:
+        self.program = program
+        self.target = target
+        self.half_partials = half_partials
+        self.work = {n: n.primitive.work(n) for body in program.nested() for n in body.nodes}
+        self.body_cycles: dict[Program, int] = {}
+        self.assumptions: list[str] = []
+
+    def run_stage(self, number: int, stage: range, buffers: list[Buffer]) -> tuple[Ipu, list[Step]]:
+        nodes = self.program.nodes[stage.start : stage.stop]
+        weights = list(weights_of(nodes, () if number else self.program.outputs).values())
+        code_bytes = self._code_bytes(nodes)
+        memory = TileMemory(self.target.tiles_per_ipu, code_bytes)
+        for weight in weights:
+            memory.allocate(weight.nbytes)
+        weight_tiles, resident_bytes = memory.used - code_bytes, memory.total_bytes
+
+        # The host sends an input straight to the first IPU that reads it.
+        received = [b for b in buffers if b.uses and b.uses[0] < stage.start <= b.uses[-1]]
+        link_bytes = sum(buffer.value.nbytes for buffer in received)
+        own = [b for b in buffers if (b.uses[0] in stage if b.uses else number == 0)]
+        steps, peak = self._walk(self.program, stage, received + own, memory, number)
+        if number and steps:
+            arrival = in_turn([steps[0].cost, link_cost(link_bytes, self.target)])
+            steps[0] = steps[0]._replace(cost=arrival)
+        ipu = Ipu(stage, weights, weight_tiles, code_bytes, resident_bytes, link_bytes, peak)
+        return ipu, steps
+
+    def _walk(
+        self, program: Program, stage: range, buffers: list[Buffer], memory: TileMemory, ipu: int
+    ) -> tuple[list[Step], Peak]:
+        """Leaves the memory as it found it."""
+        births, deaths = _lifetimes(buffers, stage)
+        live: dict[Value, Allocation] = {}
+
+        def advance(to: int) -> None:
+            for value in deaths.get(to, ()):
+                memory.free(live.pop(value))
+            for value in births.get(to, ()):
+                live[value] = memory.allocate(value.nbytes)
+
+        advance(stage.start - 1)
+        step_at_peak, cost_at_peak, tiles_at_peak = None, Cost(), memory.used.copy()
+        highest = 0
+        steps = []
+        for at in stage:
+            advance(at)
+            cost, body_cycles = self._cost(program.nodes[at], memory, ipu)
+            tiles = memory.used.copy()
+            tiles[: cost.tiles] += cost.working_bytes
+            fullest = int(tiles.max())
+            total = memory.total_bytes + cost.tiles * cost.working_bytes
+            steps.append(Step(ipu, cost, body_cycles, fullest, total))
+            if fullest > highest:
+                highest, step_at_peak, cost_at_peak, tiles_at_peak = fullest, at, cost, tiles
+        for allocation in live.values():
+            memory.free(allocation)
+
+        until = stage.start - 1 if step_at_peak is None else step_at_peak
+        dead = {value for at, values in deaths.items() if at <= until for value in values}
+        alive = [v for at, values in births.items() if at <= until for v in values if v not in dead]
+        return steps, Peak(
+            step_at_peak, cost_at_peak, int(tiles_at_peak.max()), tiles_at_peak, alive
+        )
+
+    def _cost(self, node: Node, memory: TileMemory, ipu: int) -> tuple[Cost, int]:
+        """The cost of a step, and how many of its cycles are those of its bodies."""
+        if not self.work[node] and not node.primitive.bodies:
+            return Cost(), 0
+        size, used = self.target.tile_bytes, int(memory.used.max())
+        budget = int(min(max(size - used, MIN_PLAN_SHARE * size), MAX_PLAN_SHARE * size))
+        phases = [price(work, self.target, self.half_partials, budget) for work in self.work[node]]
+        if not node.primitive.bodies:
+            return in_turn(phases), 0
+        runs = [self._run_body(body, memory, ipu) for body in node.primitive.bodies]
+        needed = max(tile_bytes for _, tile_bytes in runs) - used
+        inside = self._assume(node, max((cost for cost, _ in runs), key=lambda cost: cost.cycles))
+        inside = Cost(*inside[:3], 0, needed, self.target.tiles_per_ipu)
+        return in_turn([*phases, inside]), inside.cycles
+
+    def _run_body(self, body: Program, memory: TileMemory, ipu: int) -> tuple[Cost, int]:
+        """The cost of one run, and the fullest tile. A body's inputs are its caller's buffers."""
+        buffers = [b for b in dict.fromkeys(find_buffers(body).values()) if not b.is_input]
+        steps, peak = self._walk(body, range(len(body.nodes)), buffers, memory, ipu)
+        cost = in_turn([Cost(SYNC_CYCLES), *(step.cost for step in steps)])  # all tiles must agree
+        self.body_cycles[body] = cost.cycles - sum(step.body_cycles for step in steps)
+        return cost, peak.tile_bytes
+
+    def _assume(self, node: Node, costliest_body: Cost) -> Cost:
+        subject = f"{node.primitive.name} {node.origins[0].name!r}" if node.origins else "A step"
+        trips = getattr(node.primitive, "trip_count", None)
+        if len(node.primitive.bodies) > 1:
+            self.assumptions.append(f"{subject} is assumed to take its costlier branch.")
+        elif trips is None:
+            self.assumptions.append(f"{subject} is assumed to run once: its count depends on data.")
+        else:
+            self.assumptions.append(f"{subject} is assumed to run all of its {trips} iterations.")
+        return costliest_body.repeated(1 if trips is None else trips)
+
+    def _code_bytes(self, nodes: Sequence[Node]) -> int:
+        calls = list(self._all_work(nodes))
+        kinds = len(set(calls))
+        return RUNTIME_BYTES + kinds * CODE_BYTES_PER_KIND + len(calls) * CODE_BYTES_PER_CALL
+
+    def _all_work(self, nodes: Iterable[Node]) -> Iterator[Work]:
+        for node in nodes:
+            yield from self.work[node]
+            for body in node.primitive.bodies:
+                yield from self._all_work(body.nodes)
+
+
+def _lifetimes(
+    buffers: Iterable[Buffer], stage: range
+) -> tuple[dict[int, list[Value]], dict[int, list[Value]]]:
+    """The values that appear at each step, and those that are gone by then.
+
+    Inputs are there before the stage starts, and outputs stay until it ends.
+    """
+    births, deaths = defaultdict(list), defaultdict(list)
+    for buffer in buffers:
+        if not buffer.is_stored:
+            continue
+        made_here = not buffer.is_input and buffer.uses[0] in stage
+        births[buffer.uses[0] if made_here else stage.start - 1].append(buffer.value)
+        if not buffer.is_output:
+            last = buffer.uses[-1] if buffer.uses else stage.start
+            deaths[last if buffer.is_overwritten else last + 1].append(buffer.value)
+    return births, deaths
