@@ -12,7 +12,7 @@ from engine.batching.prover import Prover, RowShapes, with_rows
 from engine.batching.rows import count_rows
 from engine.batching.verdict import Verdict
 from engine.dataflow import DataFlow
-from engine.errors import DoesNotFit, EngineError, Refusal
+from engine.errors import EngineError, Refusal
 from engine.runtime.cache import Cache, Counters
 from engine.runtime.compiled import FIRST_STAGES, CompiledModel, RunResult
 from engine.runtime.steps import run_step
@@ -40,7 +40,7 @@ class Runner:
         self._announce = announce
         self._dataflow = dataflow
         self._insists = insists
-        self._misfits = Cache[str](FIRST_STAGES, Counters())  # by shapes; empty if they fit
+        self._fitting = Cache[bool](FIRST_STAGES, Counters())
 
     def run_alone(self, call: Call) -> Outcome:
         started = time.perf_counter_ns()
@@ -71,6 +71,8 @@ class Runner:
         inputs = _joined([call.inputs for call in calls])
         merged = time.perf_counter_ns()
         try:
+            if not self._fits(_shapes(inputs)):
+                return None
             result = self._run_whole(inputs)
         except Refusal:
             return None
@@ -88,11 +90,8 @@ class Runner:
         if self._dataflow:
             self._announce(False)
             return run_step(self.compiled, self._dataflow, inputs)
-        try:
+        if self._fits(_shapes(inputs)) or not (sizes := self._fitting_parts(inputs)):
             return self._run_whole(inputs)
-        except DoesNotFit:
-            if not (sizes := self._fitting_parts(inputs)):
-                raise
         bounds = pairwise([0, *accumulate(sizes)])
         parts = [self._run_whole(_rows_of(inputs, start, stop)) for start, stop in bounds]
         outputs, cycles, seconds = zip(*parts, strict=True)
@@ -104,39 +103,39 @@ class Runner:
         if rows < 2 or not self._verdict(shapes, [rows]).proved:
             return []
         size = _power_of_two_below(rows)
-        while size and self._misfit(with_rows(shapes, size)):
+        while size and not self._fits(with_rows(shapes, size)):
             size //= 2
         if not size:
             return []
         whole, rest = divmod(rows, size)
         sizes = [size] * whole + [1 << bit for bit in range(rest.bit_length()) if rest >> bit & 1]
-        return sizes if self._verdict(shapes, sizes).proved else []
+        fit = all(self._fits(with_rows(shapes, size)) for size in set(sizes))
+        return sizes if fit and self._verdict(shapes, sizes).proved else []
 
     def _run_whole(self, inputs: Tensors) -> RunResult:
-        if misfit := self._misfit({name: x.shape for name, x in inputs.items()}):
-            raise DoesNotFit(misfit)
         self._announce(False)
         return self.compiled.run(inputs)
 
-    def _misfit(self, shapes: Mapping[str, Shape]) -> str:
-        """Compile for shapes that are new, and say why they do not fit if they do not."""
+    def _fits(self, shapes: Mapping[str, Shape]) -> bool:
+        """Compiles for shapes that are new. Cheaper than a refusal, which looks for remedies."""
 
-        def prepare() -> str:
+        def compile() -> bool:
             self._announce(True)
             self.compiled.model.signature.check_names(shapes)
-            try:
-                self.compiled.prepare(shapes)
-            except DoesNotFit as refusal:
-                return str(refusal)
-            return ""
+            estimate = self.compiled.executable(shapes).compiled.estimate
+            return estimate.fits or not self.compiled.options.enforce_memory
 
-        return self._misfits.get(tuple(shapes.items()), prepare)
+        return self._fitting.get(tuple(shapes.items()), compile)
 
     def _verdict(self, shapes: RowShapes, sizes: Iterable[int]) -> Verdict:
         """Rows may be regrouped among runs of these sizes if each is so many runs of one row."""
         self._announce(True)
         verdicts = (self.prover.verdict(shapes, rows) for rows in dict.fromkeys(sizes))
         return next((verdict for verdict in verdicts if not verdict.proved), PROVED)
+
+
+def _shapes(inputs: Tensors) -> dict[str, Shape]:
+    return {name: x.shape for name, x in inputs.items()}
 
 
 def _row_shapes(inputs: Tensors) -> RowShapes:

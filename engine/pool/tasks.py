@@ -24,6 +24,7 @@ from engine.pool.messages import (
     Task,
 )
 from engine.pool.settings import PoolSettings
+from engine.profile import sweep_batches
 from engine.runtime.compiled import CompiledModel
 from engine.runtime.steps import step_signature
 from simulator.device import Device
@@ -130,8 +131,6 @@ class Workbench:
         if task.view == "graph":
             return compiled.graph(task.shapes)
         if task.view == "sweep":
-            from engine.profile import sweep_batches
-
             return sweep_batches(compiled, task.shapes)
         return compiled.profile(task.shapes)
 
