@@ -1,19 +1,42 @@
-"""Convolution and pooling."""
+"""Convolution, forward and transposed."""
 
-from engine.frontend.registry import operator
+from math import prod
+
+from engine.frontend.registry import Known, chosen, operator
 from engine.frontend.tensor import Tensor, emit
+from simulator.dtypes import Shape
 from simulator.errors import DeviceError
 from simulator.primitives.contraction import Convolution
-from simulator.primitives.pool import Pool
+from simulator.primitives.overlap import OverlapAdd
 from simulator.window import Window
 
 Ints = tuple[int, ...]
+AUTO_PADS = {"NOTSET": False, "": False, "VALID": False, "SAME_UPPER": True, "SAME_LOWER": True}
 
 
-def window(size: Ints, strides: Ints, dilations: Ints, pads: Ints) -> Window:
-    rank = len(size)
-    pads = pads or (0,) * 2 * rank
-    return Window(size, strides or (1,) * rank, dilations or (1,) * rank, pads[:rank], pads[rank:])
+def window(
+    spatial: Shape, size: Ints, strides: Ints, dilations: Ints, pads: Ints, auto_pad: str = "NOTSET"
+) -> Window:
+    """The window that ONNX's attributes describe."""
+    rank = len(spatial)
+    pads = pads if pads and auto_pad != "VALID" else (0, 0) * rank
+    found = Window(size, strides or (1,) * rank, dilations or (1,) * rank, pads[:rank], pads[rank:])
+    found.check(spatial)
+    if not chosen("auto_pad", auto_pad, AUTO_PADS):
+        return found
+    axes = zip(spatial, found.spans, found.strides, strict=True)
+    totals = [max(0, span - (n - 1) % stride - 1) for n, span, stride in axes]
+    return _padded_by(found, totals, auto_pad)
+
+
+def _padded_by(window: Window, totals: list[int], auto_pad: str) -> Window:
+    halves = tuple(total // 2 for total in totals), tuple(total - total // 2 for total in totals)
+    before, after = halves if auto_pad == "SAME_UPPER" else halves[::-1]
+    return window._replace(pads_before=before, pads_after=after)
+
+
+def biased(y: Tensor, bias: Tensor | None) -> Tensor:
+    return y if bias is None else y + bias.along(1, y.ndim)
 
 
 @operator("Conv")
@@ -22,32 +45,79 @@ def conv(
     w: Tensor,
     bias: Tensor | None = None,
     *,
+    auto_pad: str = "NOTSET",
     dilations: Ints = (),
     group: int = 1,
     kernel_shape: Ints = (),
     pads: Ints = (),
     strides: Ints = (),
 ) -> Tensor:
-    geometry = window(kernel_shape or w.shape[2:], strides, dilations, pads)
-    y = emit(Convolution(geometry, group), x, w)
-    return y if bias is None else y + bias.along(1, y.ndim)
+    geometry = window(x.shape[2:], kernel_shape or w.shape[2:], strides, dilations, pads, auto_pad)
+    return biased(emit(Convolution(geometry, group), x, w), bias)
 
 
-@operator("MaxPool")
-def max_pool(
+@operator("ConvTranspose")
+def conv_transpose(
     x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
     *,
-    ceil_mode: int = 0,
+    auto_pad: str = "NOTSET",
     dilations: Ints = (),
-    kernel_shape: Ints,
+    group: int = 1,
+    kernel_shape: Ints = (),
+    output_padding: Ints = (),
+    output_shape: Ints = (),
     pads: Ints = (),
     strides: Ints = (),
 ) -> Tensor:
-    if ceil_mode:
-        raise DeviceError("ceil_mode is not supported")
-    return emit(Pool("max", window(kernel_shape, strides, dilations, pads)), x)
+    """A pointwise convolution turns each pixel into a window, and the windows are summed."""
+    geometry = window(x.shape[2:], kernel_shape or w.shape[2:], strides, dilations, pads, auto_pad)
+    if w.shape[0] != x.shape[1] or group < 1 or w.shape[0] % group or geometry.size != w.shape[2:]:
+        raise DeviceError(
+            f"cannot convolve {list(x.shape)} with transposed weights {list(w.shape)}, "
+            f"a window of {list(geometry.size)} and {group} groups"
+        )
+    batch, _, *places = x.shape
+    rank, depth, filters, taps = len(places), w.shape[0] // group, w.shape[1], prod(w.shape[2:])
+    full = covered(geometry, x.shape[2:], output_padding)
+    if AUTO_PADS[auto_pad] and not output_shape:
+        output_shape = tuple(n * step for n, step in zip(places, geometry.strides, strict=True))
+    if spatial := output_shape[-rank:]:
+        totals = [max(0, n - wanted) for n, wanted in zip(full, spatial, strict=True)]
+        geometry = _padded_by(geometry, totals, auto_pad)
+    else:
+        spatial = cropped(geometry, full)
+
+    w = w.reshape((group, depth, filters, taps)).transpose((0, 3, 2, 1))
+    windows = conv(x, w.reshape((group * taps * filters, depth, *[1] * rank)), group=group)
+    windows = windows.reshape((batch, group, taps, filters, *places)).swapaxes(2, 3)
+    windows = windows.reshape((batch, group * filters, *geometry.size, *places))
+    return biased(emit(OverlapAdd(geometry, spatial), windows.widened()).astype(x.dtype), bias)
 
 
-@operator("GlobalAveragePool")
-def global_average_pool(x: Tensor) -> Tensor:
-    return x.reduce("mean", range(2, x.ndim))
+def covered(window: Window, places: Shape, extra: Shape = ()) -> Shape:
+    """The extents that a window covers from so many places, padding included."""
+    axes = zip(places, window.strides, window.spans, extra or (0,) * len(places), strict=True)
+    return tuple((n - 1) * stride + span + more for n, stride, span, more in axes)
+
+
+def cropped(window: Window, padded: Shape) -> Shape:
+    axes = zip(padded, window.pads_before, window.pads_after, strict=True)
+    return tuple(n - before - after for n, before, after in axes)
+
+
+@operator("Col2Im")
+def columns_to_image(
+    x: Tensor,
+    image: Known,
+    block: Known,
+    *,
+    dilations: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    spatial, size = tuple(image.tolist()), tuple(block.tolist())
+    geometry = window(spatial, size, strides, dilations, pads)
+    shape = (x.shape[0], x.shape[1] // prod(size), *size, *geometry.positions(spatial))
+    return emit(OverlapAdd(geometry, spatial), x.reshape(shape))

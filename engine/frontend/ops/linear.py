@@ -2,16 +2,21 @@
 
 from engine.frontend.registry import operator
 from engine.frontend.tensor import Tensor
+from simulator.dtypes import FLOAT64, is_integer
 
 
 @operator("MatMul")
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     if a.ndim == 1:
         product = matmul(a.reshape((1, a.size)), b)
-        return product.reshape(product.shape[:-2] + product.shape[-1:] if b.ndim > 1 else ())
+        return product.without([-2 if b.ndim > 1 else -1])
     if b.ndim == 1:
-        return (a @ b.reshape((b.size, 1))).reshape(a.shape[:-1])
+        return (a @ b.reshape((b.size, 1))).without([-1])
     return a @ b
+
+
+def transposed(x: Tensor, wanted: int = 1) -> Tensor:
+    return x.swapaxes(-1, -2) if wanted and x.ndim > 1 else x
 
 
 @operator("Gemm")
@@ -25,9 +30,11 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    product = (a.swapaxes(0, 1) if transA else a) @ (b.swapaxes(0, 1) if transB else b)
+    y = product = matmul(transposed(a, transA), transposed(b, transB))
+    if is_integer(y.dtype) and (alpha, beta) != (1, 1):
+        y = y.astype(FLOAT64)
     if alpha != 1:
-        product = product * alpha
-    if c is None or beta == 0:
-        return product
-    return product + (c if beta == 1 else c * beta)
+        y = y * alpha
+    if c is not None and beta != 0:
+        y = y + (c.astype(y.dtype) if beta == 1 else c.astype(y.dtype) * beta)
+    return y.astype(product.dtype)
