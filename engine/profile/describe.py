@@ -80,7 +80,7 @@ def _stages(simulation: Simulation) -> list[records.Stage]:
             cycles=sum(simulation.steps[at].cost.cycles for at in ipu.steps),
             weight_bytes=sum(weight.nbytes for weight in ipu.weights),
             link_bytes=ipu.link_bytes,
-            always_live_tile_bytes=int(ipu.weight_tiles.max()) + ipu.code_bytes,
+            always_live_tile_bytes=ipu.always_live_tile_bytes,
             peak_tile_bytes=ipu.peak.tile_bytes,
         )
         for number, ipu in enumerate(simulation.ipus)

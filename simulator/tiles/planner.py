@@ -1,9 +1,9 @@
 """Splits a matmul or a convolution over the tiles, within a budget of memory.
 
 Each tile gets one block of the groups x rows x depth x columns of multiply-adds. It receives the
-block's two operands and multiplies them on its matrix units; if the depth was split, tiles then
-exchange partial sums and add them. Every split is priced at once, as arrays. If the fastest needs
-more than the budget, each tile works through its block in several passes.
+block's two operands, lays them out for its matrix units and multiplies them; if the depth was
+split, tiles then exchange partial sums and add them. Every split is priced at once, as arrays. If
+the fastest needs more than the budget, each tile works through its block in several passes.
 """
 
 from functools import lru_cache
@@ -17,7 +17,7 @@ from simulator.tiles.cost import (
     EXCHANGE_BYTES_PER_CYCLE,
     EXCHANGE_START_CYCLES,
     LAUNCH_CYCLES,
-    REDUCED_BYTES_PER_CYCLE,
+    LOCAL_BYTES_PER_CYCLE,
     SYNC_CYCLES,
     Cost,
 )
@@ -111,12 +111,13 @@ def _price(problem: _Problem, splits: Array, passes: Array) -> Array:
     # Two neighbouring tiles that want the same operand receive it at twice the rate.
     paired = np.maximum(left * (splits[3] > 1), right * (splits[1] > 1)) / 2
     receive = EXCHANGE_START_CYCLES + (left + right - paired) / EXCHANGE_BYTES_PER_CYCLE
-    multiply = LAUNCH_CYCLES + groups * _multiply_cycles(problem, rows, depth, columns)
+    lay_out = (left + right) / LOCAL_BYTES_PER_CYCLE
+    multiply = LAUNCH_CYCLES + lay_out + groups * _multiply_cycles(problem, rows, depth, columns)
 
     partials = groups * rows * columns * partial_bytes
     reductions = (splits[2] > 1) * pass_count / passes[2]
     gather = EXCHANGE_START_CYCLES + partials / EXCHANGE_BYTES_PER_CYCLE
-    add = LAUNCH_CYCLES + partials / REDUCED_BYTES_PER_CYCLE
+    add = LAUNCH_CYCLES + partials / LOCAL_BYTES_PER_CYCLE
     return np.stack(
         [
             (pass_count + reductions) * SYNC_CYCLES,

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from simulator.dtypes import Array
+from simulator.primitives.control import Loop
 from simulator.program import Node, Program, Value
 from simulator.target import Target
 from simulator.tiles.cost import SYNC_CYCLES, Cost, in_turn
@@ -50,6 +51,10 @@ class Ipu:
     resident_bytes: int  # weights and code, on all tiles
     link_bytes: int
     peak: Peak
+
+    @property
+    def always_live_tile_bytes(self) -> int:
+        return int(self.weight_tiles.max()) + self.code_bytes
 
 
 class Simulation(NamedTuple):
@@ -176,14 +181,15 @@ class _Walker:
 
     def _assume(self, node: Node, costliest_body: Cost) -> Cost:
         subject = f"{node.primitive.name} {node.origins[0].name!r}" if node.origins else "A step"
-        trips = getattr(node.primitive, "trip_count", None)
-        if len(node.primitive.bodies) > 1:
-            self.assumptions.append(f"{subject} is assumed to take its costlier branch.")
-        elif trips is None:
-            self.assumptions.append(f"{subject} is assumed to run once: its count depends on data.")
+        if not isinstance(node.primitive, Loop):
+            trips, assumed = 1, "take its costlier branch"
+        elif node.primitive.trip_count is None:
+            trips, assumed = 1, "run once, as its number of iterations depends on data"
         else:
-            self.assumptions.append(f"{subject} is assumed to run all of its {trips} iterations.")
-        return costliest_body.repeated(1 if trips is None else trips)
+            trips = node.primitive.trip_count
+            assumed = f"run all of its {trips} iterations"
+        self.assumptions.append(f"{subject} is assumed to {assumed}.")
+        return costliest_body.repeated(trips)
 
     def _code_bytes(self, nodes: Sequence[Node]) -> int:
         calls = list(self._all_work(nodes))

@@ -8,7 +8,7 @@ from simulator.tiles.cost import (
     EXCHANGE_BYTES_PER_CYCLE,
     EXCHANGE_START_CYCLES,
     LAUNCH_CYCLES,
-    REDUCED_BYTES_PER_CYCLE,
+    LOCAL_BYTES_PER_CYCLE,
     SYNC_CYCLES,
     Cost,
     in_turn,
@@ -65,7 +65,7 @@ def _reduction(work: Reduction, tiles: int) -> Cost:
 
     def one_round(partials: int) -> Cost:
         nbytes = results * partials * work.dtype.itemsize
-        compute = LAUNCH_CYCLES + nbytes // REDUCED_BYTES_PER_CYCLE
+        compute = LAUNCH_CYCLES + nbytes // LOCAL_BYTES_PER_CYCLE
         buffer = min(nbytes, RECEIVE_BUFFER_BYTES)
         return Cost(SYNC_CYCLES, _receive_cycles(nbytes), compute, buffer, 0, used)
 
