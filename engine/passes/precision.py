@@ -6,6 +6,7 @@ neither overflows nor loses its epsilon.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
@@ -24,6 +25,7 @@ from simulator.primitives.view import View
 from simulator.program import Node, Program, Value
 
 HALF_MAX = float(np.finfo(np.float16).max)
+HALF_TINY = float(np.finfo(np.float16).smallest_subnormal)
 # Masks use huge negative numbers. As -inf they would give NaN, times 0 or in a softmax over a
 # whole masked row. This one still hides a score, and stays finite when two masks are added.
 MASKED = -30_000.0
@@ -34,8 +36,12 @@ def _saturated(x: Expr) -> Expr:
     return Cast(ops.select(in_range, x, ops.is_finite(x)), FLOAT16)
 
 
-SATURATE = Map((_saturated(Placeholder(1)),))
-CASTS = {dtype: Map((Cast(Placeholder(1), dtype),)) for dtype in (FLOAT16, FLOAT32)}
+_X = Placeholder(1)
+WIDEN = Map((Cast(_X, FLOAT32),))
+ROUND = Map((Cast(_X, FLOAT16),))
+ROUND_INPUT = Map((_saturated(_X),))
+# An epsilon that guards a division must not become zero.
+ROUND_CONSTANT = Map((_saturated(ops.select(ops.maximum(_X, HALF_TINY), _X, _X > 0)),))
 
 
 def halve_precision(program: Program) -> Program:
@@ -49,9 +55,9 @@ def halve_precision(program: Program) -> Program:
 class _Converter:
     def __init__(self, program: Program) -> None:
         self.nodes: list[Node] = []
-        self._program = program
-        self._made: dict[Value, Value] = {}  # what stands for each value of the old program
-        self._casts: dict[Value, Value] = {}  # of the new program's values, to the other precision
+        self._producers = program.producers
+        self._made: dict[Value, Value] = {}  # what stands for each result of the old program
+        self._halves: dict[Value, Value] = {}  # of the old values that stand as float32
         self._totals: set[Value] = set()
         stored = {v for node in program.nodes if not _sums(node) for v in node.inputs}
         self._terms = set(program.last_reads) - stored - set(program.outputs)
@@ -60,59 +66,67 @@ class _Converter:
         primitive = node.primitive
         variables = [value for value in node.inputs if value.constant is None]
         from_totals = bool(variables) and self._totals.issuperset(variables)
-        if _sums(node) or (from_totals and isinstance(primitive, Map | View)):
+        if self._averages_halves(node):
+            self._emit(node, FLOAT16)
+        elif _sums(node) or (from_totals and isinstance(primitive, Map | View)):
             self._totals.update(node.outputs)
             self._emit(node, FLOAT32)
-        elif isinstance(primitive, Map):
-            self._convert_map(node, primitive, not self._totals.isdisjoint(variables))
         elif primitive.bodies or isinstance(primitive, BitCast | HostMap):
             self._emit(node, FLOAT32)
-        else:
+        elif not isinstance(primitive, Map):
             self._emit(node, FLOAT16)
+        elif self._terms.issuperset(node.outputs) or not _uses_floats(node):
+            self._emit(node, FLOAT32)
+        elif self._totals.isdisjoint(variables):
+            self._emit(replace(node, primitive=_in_halves(primitive)), FLOAT16)
+        else:
+            self._emit(node, FLOAT32)
+            self._made.update({value: self._read(value, FLOAT16, node) for value in node.outputs})
 
     def output(self, value: Value) -> Value:
-        made = self._made.get(value, value)
         if value.dtype != FLOAT32 or value not in self._made:
-            return made
-        maker = self._program.producers[value]
-        return self._cast(self._read(value, FLOAT16, maker), maker)
+            return self._made.get(value, value)
+        maker = self._producers[value]
+        return self._cast(WIDEN, self._read(value, FLOAT16, maker), maker)
 
-    def _convert_map(self, node: Node, codelet: Map, reads_totals: bool) -> None:
-        if self._terms.issuperset(node.outputs):
-            self._emit(node, FLOAT32)
-        elif reads_totals:
-            self._emit(node, FLOAT32)
-            for value in node.outputs:
-                self._made[value] = self._read(value, FLOAT16, node)
-        else:
-            self._emit(node, FLOAT16, _in_halves(codelet))
+    def _averages_halves(self, node: Node) -> bool:
+        """Such a mean accumulates in float32 as it is, and cannot overflow."""
+        if not isinstance(node.primitive, Reduce) or node.primitive.combiner != "mean":
+            return False
+        return self._made.get(node.inputs[0], node.inputs[0]).dtype == FLOAT16
 
-    def _emit(self, node: Node, precision: DType, codelet: Map | None = None) -> None:
-        primitive = codelet or node.primitive
+    def _emit(self, node: Node, precision: DType) -> None:
         inputs = tuple([self._read(value, precision, node) for value in node.inputs])
-        types = zip(primitive.infer(inputs), node.outputs, strict=True)
+        types = zip(node.primitive.infer(inputs), node.outputs, strict=True)
         outputs = tuple([Value(*type, old.name) for type, old in types])
         self._made.update(zip(node.outputs, outputs, strict=True))
-        self.nodes.append(Node(primitive, inputs, outputs, node.origins, node.mark))
+        self.nodes.append(Node(node.primitive, inputs, outputs, node.origins, node.mark))
 
     def _read(self, value: Value, precision: DType, reader: Node) -> Value:
         """What stands for an old value; in `precision`, if it was float32."""
         made = self._made.get(value, value)
         if value.dtype != FLOAT32 or made.dtype == precision:
             return made
-        return self._cast(made, self._program.producers.get(value, reader), saturate=made is value)
-
-    def _cast(self, value: Value, near: Node, *, saturate: bool = False) -> Value:
-        """A value in the other precision. Inputs and constants saturate; results may overflow."""
-        if value not in self._casts:
+        if precision == FLOAT32:  # a cast for each reader fuses into it, and is never stored
+            return self._cast(WIDEN, made, reader)
+        if value not in self._halves:
             if value.constant:
-                self._casts[value] = Value.of(_halved(value.constant), value.name)
+                self._halves[value] = Value.of(_halved(value.constant), value.name)
+            elif maker := self._producers.get(value):
+                self._halves[value] = self._cast(ROUND, made, maker)
             else:
-                dtype = FLOAT16 if value.dtype == FLOAT32 else FLOAT32
-                result = self._casts[value] = Value(value.shape, dtype, value.name)
-                codelet = SATURATE if saturate else CASTS[dtype]
-                self.nodes.append(Node(codelet, (value,), (result,), near.origins, near.mark))
-        return self._casts[value]
+                self._halves[value] = self._cast(ROUND_INPUT, made, reader)
+        return self._halves[value]
+
+    def _cast(self, codelet: Map, value: Value, near: Node) -> Value:
+        [type] = codelet.infer([value])
+        result = Value(*type, value.name)
+        self.nodes.append(Node(codelet, (value,), (result,), near.origins, near.mark))
+        return result
+
+
+def _uses_floats(node: Node) -> bool:
+    return any(value.dtype == FLOAT32 for value in node.inputs + node.outputs)
 
 
 def _sums(node: Node) -> bool:
@@ -126,7 +140,7 @@ def _halved(constant: Constant) -> Constant:
     """A tied weight's transpose stays a view of the one rounded weight."""
     if (recipe := constant.recipe) and recipe.primitive.keeps_every_element:
         return derive(recipe.primitive, [_halved(recipe.sources[0])])[0]
-    return derive(SATURATE, [constant])[0]
+    return derive(ROUND_CONSTANT, [constant])[0]
 
 
 @lru_cache(maxsize=2048)
@@ -135,7 +149,7 @@ def _in_halves(codelet: Map) -> Map:
         if isinstance(tree, Cast) and tree.dtype == FLOAT32:
             return Cast(operands[0], FLOAT16)
         if isinstance(tree, Const) and tree.dtype == FLOAT32:
-            return ConstHalf(SATURATE.compute([np.array(tree.value, FLOAT32)])[0].item())
+            return ConstHalf(_halved(Constant.of(np.array(tree.value, FLOAT32))).array.item())
         return None
 
     return Map(rebuild(codelet.trees, halve))

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 SYNC_CYCLES = 150
-EXCHANGE_START_CYCLES = 300  # before the first byte of an exchange arrives
+EXCHANGE_START_CYCLES = 450  # before the first byte of an exchange arrives
 EXCHANGE_BYTES_PER_CYCLE = 4  # into one tile
 LAUNCH_CYCLES = 200  # for a tile to start its workers on a vertex, and to collect them
 LOCAL_BYTES_PER_CYCLE = 8  # that a tile can copy or add up in its own memory

@@ -26,8 +26,7 @@ from simulator.work import Contraction
 WORKERS = 6  # they take turns, so one cycle of a worker is six of its tile
 WIDE_PARTIAL_UNITS = 8  # the matrix units that can add halves into float32 partials
 UNIT_DEPTH_BYTES = 32  # of a row, that the units take at a time: 16 halves or 8 floats
-WEIGHT_LOAD_CYCLES = 170  # to load the units' weights and fill their pipeline
-MATRIX_DUTY = 0.87  # the share of cycles in which the units do not wait for memory
+WEIGHT_LOAD_CYCLES = 200  # to load the units' weights and fill their pipeline
 VECTOR_BYTES_PER_CYCLE = 4  # of multiply-adds without the units, as in a depthwise convolution
 BUDGET_STEP_BYTES = 8 << 10  # budgets are rounded down, so that layers share their plans
 SHORTLIST = 6  # the splits that are tried with passes
@@ -136,7 +135,7 @@ def _multiply_cycles(problem: _Problem, rows: Array, depth: Array, columns: Arra
 
     def on_units(streamed: Array, held: Array) -> Array:
         loads = np.ceil(depth * size / UNIT_DEPTH_BYTES) * np.ceil(held / problem.units)
-        stream = np.ceil(streamed / WORKERS) * WORKERS * 2 * size / MATRIX_DUTY
+        stream = np.ceil(streamed / WORKERS) * WORKERS * 2 * size
         cycles: Array = loads * (WEIGHT_LOAD_CYCLES + stream)
         return cycles
 
