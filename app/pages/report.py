@@ -1,0 +1,98 @@
+"""A profile as one web page, which needs no server and runs no script."""
+
+from dataclasses import asdict
+from itertools import pairwise
+
+import numpy as np
+
+from app.pages import findings
+from app.pages.charts import MAX_COLUMNS, Axis, Chart, Column, tallest_of_each_column
+from app.pages.findings import PHASES, phase_cycles
+from app.pages.render import asset, by_hash, content_policy, templates
+from app.pages.units import BYTES, SECONDS, share
+from engine.profile import Profile
+
+STYLE = asset("base.css", "report.css")
+HEADROOM = 1.12  # above the tallest column, or the limit
+MAX_TITLE_NAME = 120  # characters, as a name may be repeated in hundreds of titles
+
+
+def render_report(profile: Profile, name: str, version: str | None = None) -> str:
+    return templates.get_template("report.html").render(
+        policy=content_policy(style=by_hash(STYLE)),
+        style=STYLE,
+        name=name,
+        version=version,
+        profile=profile,
+        findings=findings,
+        breakdown=asdict(profile.memory.breakdown),
+        tile_chart=_tile_chart(profile),
+        liveness_chart=_liveness_chart(profile) if profile.steps else None,
+        timeline=_timeline(profile) if profile.cycles else None,
+    )
+
+
+def _tile_chart(profile: Profile) -> Chart:
+    used = np.concatenate(profile.memory.per_tile_bytes)
+    limit, tiles = profile.memory.tile_bytes, profile.tiles_per_ipu
+    columns = []
+    for start, stop, fullest in tallest_of_each_column(used):
+        ipu, tile = divmod(fullest, tiles)
+        needed = used[fullest]
+        title = f"IPU {ipu}, tile {tile}: {BYTES(needed)}, {share(needed, limit)} of the tile"
+        columns.append(Column(start, stop, _split(needed, limit), title))
+    x = Axis("Tile", len(used), is_count=True)
+    starts = [ipu * tiles for ipu in range(profile.ipus)]
+    return Chart(x, _memory_axis(profile), ("used", "over"), columns, limit, starts)
+
+
+def _liveness_chart(profile: Profile) -> Chart:
+    live = np.array([step.live_tile_bytes for step in profile.steps])
+    limit = profile.memory.tile_bytes
+    columns = []
+    for start, stop, fullest in tallest_of_each_column(live):
+        step = profile.steps[fullest]
+        within, over = _split(step.live_tile_bytes, limit)
+        always = profile.stages[step.ipu].always_live_tile_bytes
+        title = f"{_step_title(profile, fullest)}\n{BYTES(step.live_tile_bytes)}"
+        title += f", of which {BYTES(always)} is weights and code"
+        columns.append(Column(start, stop, (*_split(within, always), over), title))
+    x = Axis("Step", len(live), is_count=True)
+    starts = [stage.first_step for stage in profile.stages if stage.step_count]
+    layers = ("resident", "working", "over")
+    return Chart(x, _memory_axis(profile), layers, columns, limit, starts)
+
+
+def _timeline(profile: Profile) -> Chart:
+    """Equal slices of the run, each shared among the phases. A step syncs, exchanges, computes."""
+    phases = np.array([phase_cycles(step) for step in profile.steps])
+    ends = np.cumsum(phases.sum(axis=1))
+    phase_starts = ends[:, None] - np.cumsum(phases, axis=1)
+    edges = np.linspace(0, profile.cycles, MAX_COLUMNS + 1)
+    spent = [np.clip(edge - phase_starts, 0, phases).sum(axis=0) for edge in edges]
+    columns = []
+    for (start, stop), cycles in zip(pairwise(edges), np.diff(spent, axis=0), strict=True):
+        middle = int(np.searchsorted(ends, (start + stop) / 2))
+        percents = 100 * cycles / (stop - start)
+        parts = ", ".join(
+            f"{part:.0f}% {name}" for name, part in zip(PHASES, percents, strict=True)
+        )
+        title = f"{_step_title(profile, middle)}\nAt {SECONDS(start / profile.clock_hz)}: {parts}"
+        columns.append(Column(start / profile.clock_hz, stop / profile.clock_hz, percents, title))
+    x = Axis.measuring("Time", profile.seconds, SECONDS)
+    elapsed = np.cumsum([0] + [stage.cycles for stage in profile.stages if stage.step_count])
+    starts = (elapsed[:-1] / profile.clock_hz).tolist()
+    return Chart(x, Axis("Share of the time (%)", 100), PHASES, columns, ipu_starts=starts)
+
+
+def _memory_axis(profile: Profile) -> Axis:
+    tallest = max(profile.memory.tile_bytes, profile.memory.peak_tile_bytes)
+    return Axis.measuring("Memory", HEADROOM * tallest, BYTES)
+
+
+def _split(height: int, at: int) -> tuple[int, int]:
+    return min(height, at), max(height - at, 0)
+
+
+def _step_title(profile: Profile, position: int) -> str:
+    return f"Step {position}: {profile.steps[position].name[-MAX_TITLE_NAME:]}"
