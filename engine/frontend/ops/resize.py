@@ -1,0 +1,172 @@
+"""Resizing, one axis at a time: each result is a weighted sum of a few gathered neighbours."""
+
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from math import ceil
+from typing import NamedTuple
+
+import numpy as np
+
+from engine.frontend.registry import Known, chosen, operator
+from engine.frontend.tensor import Tensor, apply
+from simulator.dtypes import BOOL, FLOAT32, INT64, Array, is_float, is_integer
+from simulator.errors import DeviceError
+from simulator.expr import operations as ops
+
+
+class _Axis(NamedTuple):
+    axis: int
+    old: int
+    new: int
+    scale: float
+    start: float
+    end: float
+
+
+def _half_pixel(at: Array, a: _Axis) -> Array:
+    return (at + 0.5) / a.scale - 0.5
+
+
+def _cropped(at: Array, a: _Axis) -> Array:
+    share = at / (a.new - 1) if a.new > 1 else at + 0.5
+    return (a.start + share * (a.end - a.start)) * (a.old - 1)
+
+
+# Where in the input each position of the result lies.
+SOURCES: dict[str, Callable[[Array, _Axis], Array]] = {
+    "align_corners": lambda at, a: at * (a.old - 1) / max(1, a.new - 1),
+    "asymmetric": lambda at, a: at / a.scale,
+    "half_pixel": _half_pixel,
+    "half_pixel_symmetric": lambda at, a: _half_pixel(at, a) + (a.old - a.new / a.scale) / 2,
+    "pytorch_half_pixel": lambda at, a: _half_pixel(at, a) if a.new > 1 else at,
+    "tf_crop_and_resize": _cropped,
+    "tf_half_pixel_for_nn": lambda at, a: (at + 0.5) / a.scale,
+}
+ROUNDINGS: dict[str, Callable[[Array], Array]] = {
+    "ceil": np.ceil,
+    "floor": np.floor,
+    "round_prefer_ceil": lambda at: np.floor(at + 0.5),
+    "round_prefer_floor": lambda at: np.ceil(at - 0.5),
+}
+RADII = {"nearest": 0, "linear": 1, "bilinear": 1, "cubic": 2}
+POLICIES = {"stretch": None, "not_larger": np.min, "not_smaller": np.max}
+
+
+def _triangle(distance: Array) -> Array:
+    return np.maximum(0, 1 - distance)
+
+
+def _cubic(a: float, d: Array) -> Array:
+    near, far = ((a + 2) * d - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a
+    return np.select([d <= 1, d < 2], [near, far])
+
+
+@operator("Resize", since=11)
+def resize(
+    x: Tensor,
+    roi: Known | None = None,
+    scales: Known | None = None,
+    sizes: Known | None = None,
+    *,
+    antialias: int = 0,
+    axes: Sequence[int] = (),
+    coordinate_transformation_mode: str = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: str = "stretch",
+    mode: str = "nearest",
+    nearest_mode: str = "round_prefer_floor",
+) -> Tensor:
+    source = chosen("coordinate_transformation_mode", coordinate_transformation_mode, SOURCES)
+    radius, crops = chosen("mode", mode, RADII), source is _cropped
+    weigh = partial(_cubic, cubic_coeff_a) if radius == 2 else _triangle
+    plan = _plan(x, axes, roi if crops else None, scales, sizes, keep_aspect_ratio_policy)
+    y = x.as_float() if radius else x
+    outside = []
+    for a in reversed(plan):  # innermost first, where gathering is slowest and the data smallest
+        x.trace.limits.check("max_folded_bytes", a.new * 8, "the size in bytes of a resized axis")
+        at = source(np.arange(a.new, dtype=float), a)
+        if radius:
+            stretch = max(1, 1 / a.scale) if antialias else 1
+            y = _interpolated(y, a, at, weigh, radius, stretch, bool(exclude_outside))
+        else:
+            # A float32 scale is inexact, which must not tip a position that is whole or half.
+            nearest = chosen("nearest_mode", nearest_mode, ROUNDINGS)(at.astype(FLOAT32).round(5))
+            y = y.take(y.like(nearest.clip(0, a.old - 1), INT64), a.axis)
+        if crops:
+            outside.append(y.like((at < 0) | (at > a.old - 1), BOOL).along(a.axis, y.ndim))
+    for beyond in outside:
+        y = apply(ops.select, y.like(extrapolation_value), y, beyond)
+    if is_integer(x.dtype) and is_float(y.dtype):
+        y = apply(ops.clamp, apply(ops.nearby_int, y), np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+    return y.astype(x.dtype)
+
+
+def _plan(
+    x: Tensor,
+    axes: Sequence[int],
+    roi: Array | None,
+    scales: Array | None,
+    sizes: Array | None,
+    policy: str,
+) -> list[_Axis]:
+    """The axes that change."""
+    axes = list(map(x.axis, axes or range(x.ndim)))
+    old = np.array([x.shape[axis] for axis in axes])
+    given = [own for own in (scales, sizes) if own is not None and own.size]
+    if len(given) != 1 or given[0].shape != old.shape or not (given[0] >= 0).all():
+        raise DeviceError(
+            f"it needs either scales or sizes, {len(axes)} numbers and none negative, "
+            f"got {[own.tolist() for own in given]}"
+        )
+    [new] = given
+    if new is scales:
+        factors, new = new.astype(float), np.floor(old.astype(FLOAT32) * new)
+    else:
+        factors = np.divide(new, old, out=np.ones(len(old)), where=old > 0)
+        if common := chosen("keep_aspect_ratio_policy", policy, POLICIES):
+            factors[:] = common(factors)
+            new = np.floor(factors * old + 0.5)
+    bounds = [[0] * len(axes), [1] * len(axes)] if roi is None else roi.reshape(2, -1).tolist()
+    fields = zip(axes, old.tolist(), map(int, new), factors.tolist(), *bounds, strict=True)
+    return [a for a in map(_Axis._make, fields) if a[2:] != (a.old, 1, 0, 1)]
+
+
+def _interpolated(
+    x: Tensor,
+    a: _Axis,
+    at: Array,
+    weigh: Callable[[Array], Array],
+    radius: int,
+    stretch: float,
+    exclude_outside: bool,
+) -> Tensor:
+    reach = ceil(radius * stretch)
+    taps = np.floor(at) + np.arange(1 - reach, reach + 1)[:, None]
+    weights, inside = weigh(abs(taps - at) / stretch), taps.clip(0, a.old - 1)
+    if exclude_outside:
+        weights *= taps == inside
+    total = weights.sum(0)
+    weights /= np.where(total, total, 1)
+    terms = [
+        x.take(x.like(indices, INT64), a.axis) * x.like(shares).along(a.axis, x.ndim)
+        for indices, shares in zip(inside, weights, strict=True)
+    ]
+    return reduce(Tensor.__add__, terms)
+
+
+@operator("Resize", since=10)
+@operator("Upsample", since=9)
+def upsample(x: Tensor, scales: Known, *, mode: str = "nearest") -> Tensor:
+    if mode != "nearest":
+        return resize(x, None, scales, coordinate_transformation_mode="asymmetric", mode=mode)
+    # onnxruntime settled what these opsets left open: positions round up where an axis shrinks.
+    for rounding, own in (("ceil", np.minimum(scales, 1)), ("floor", np.maximum(scales, 1))):
+        x = resize(x, None, own, coordinate_transformation_mode="asymmetric", nearest_mode=rounding)
+    return x
+
+
+@operator("Upsample", since=7)
+def upsample_by_attribute(x: Tensor, *, mode: str = "nearest", scales: Sequence[float]) -> Tensor:
+    return upsample(x, np.array(scales, FLOAT32), mode=mode)
