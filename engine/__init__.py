@@ -1,7 +1,16 @@
 """ONNX in, device program out, and running it. Only the names exported here are public."""
 
+from engine.annotate import annotate_recompute
 from engine.dataflow import AnchorReturnType, DataFlow
 from engine.options import CompileOptions
+from engine.profile import Profile
 from engine.runtime.session import InferenceSession
 
-__all__ = ["AnchorReturnType", "CompileOptions", "DataFlow", "InferenceSession"]
+__all__ = [
+    "AnchorReturnType",
+    "CompileOptions",
+    "DataFlow",
+    "InferenceSession",
+    "Profile",
+    "annotate_recompute",
+]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from engine.errors import LimitExceeded
+from simulator.program import TensorType
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,3 +22,13 @@ class Limits:
         if amount > limit:
             flag = "--" + setting.replace("_", "-")
             raise LimitExceeded(f"{subject} is {amount:,}, over the limit of {limit:,} ({flag})")
+
+    def check_tensor(self, type: TensorType, name: str) -> None:
+        shape, dtype = type
+        if len(shape) > self.max_tensor_rank:
+            self.check("max_tensor_rank", len(shape), f"the rank of {name!r}")
+        nbytes = dtype.itemsize
+        for extent in shape:
+            nbytes *= extent or 1  # an empty tensor's other extents must be sane too
+        if nbytes > self.max_tensor_bytes:
+            self.check("max_tensor_bytes", nbytes, f"the size in bytes of {name!r}, {type},")

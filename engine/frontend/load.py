@@ -1,55 +1,55 @@
 """Opens a model: everything that can be done before any shape is known."""
 
 import os
-from collections import ChainMap
 from collections.abc import Sequence
 from dataclasses import replace
+from math import prod
 from pathlib import Path
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import ModelProto, ValueInfoProto, helper
+from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
 import engine.frontend.ops  # noqa: F401  (registers the lowerings)
 from engine.errors import InvalidModel, InvalidOption
+from engine.frontend.faults import FAULTS, refusal
 from engine.frontend.model import Graph, Model, OnnxNode, Symbol
-from engine.frontend.parse import Names, Parser
+from engine.frontend.parse import parse_model
+from engine.frontend.stage import Form, tensor_types
+from engine.frontend.trace import Rules
 from engine.limits import Limits
 from engine.signature import DYNAMIC, Signature, TensorSpec
 from simulator.dtypes import FLOAT32
+from simulator.program import TensorType
 
 ModelSource = str | os.PathLike[str] | bytes | ModelProto
+SHAPE_LIKE_ELEMENTS = 64  # ONNX's inference may need the values of an initializer this small
 
 
 def load_model(
     source: ModelSource, limits: Limits | None = None, anchors: Sequence[str] = ()
 ) -> Model:
     """`anchors`, if any, are the tensors that become the outputs."""
-    limits = limits or Limits()
-    proto, folder = _read(source)
-    opsets = {"" if o.domain == "ai.onnx" else o.domain: o.version for o in proto.opset_import}
-    parser = Parser(opsets, limits)
-    names: Names = ChainMap()
-    graph = parser.graph(proto.graph, names)
-    weight_bytes = parser.finish(folder)
+    try:
+        with np.errstate(all="ignore"):
+            return _load(*_read(source), limits or Limits(), anchors)
+    except OSError as fault:
+        name = Path(fault.filename or "the model").name
+        raise InvalidModel(f"{name!r} cannot be read: {fault.strerror}") from fault
+    except FAULTS as fault:
+        raise refusal(fault, "reading the model") from fault
 
-    declared = {info.name: info for info in (*proto.graph.input, *proto.graph.output)}
-    # Before IR version 4 every initializer had to be listed as an input.
-    inputs = [s for s in graph.inputs if s.constant is None or proto.ir_version >= 4]
-    outputs = list(dict.fromkeys(graph.outputs))
-    if anchors:
-        if unknown := [name for name in anchors if name not in names]:
-            raise InvalidOption(f"anchors {unknown} are not tensors of the model's top-level graph")
-        outputs = [names[name] for name in anchors]
-        inferred = onnx.shape_inference.infer_shapes(proto).graph.value_info
-        declared = {info.name: info for info in inferred} | declared
-    producers = {symbol: node for node in graph.nodes for symbol in node.outputs}
-    signature = Signature(
-        tuple(replace(_spec(declared[s.name]), optional=bool(s.constant)) for s in inputs),
-        tuple(_zipped(s, producers.get(s)) or _spec(declared[s.name]) for s in outputs),
-    )
-    graph = Graph(tuple(inputs), _needed(graph.nodes, outputs), tuple(outputs))
-    return Model(graph, signature, weight_bytes, limits)
+
+def guessed_forms(inputs: Sequence[Symbol], specs: Sequence[TensorSpec]) -> dict[Symbol, Form]:
+    """The required inputs, with 1 for every open extent."""
+    return {
+        symbol: TensorType(tuple(1 if n == DYNAMIC else n for n in spec.shape or ()), spec.dtype)
+        if spec.is_tensor
+        else symbol
+        for symbol, spec in zip(inputs, specs, strict=True)
+        if not spec.optional
+    }
 
 
 def _read(source: ModelSource) -> tuple[ModelProto, Path | None]:
@@ -57,36 +57,123 @@ def _read(source: ModelSource) -> tuple[ModelProto, Path | None]:
         return source, None
     folder = None if isinstance(source, bytes) else Path(source).parent
     contents = source if isinstance(source, bytes) else Path(source).read_bytes()
-    refusal = InvalidModel(
+    complaint = (
         f"expected an ONNX model, got {len(contents):,} bytes that are not one, or not all of one; "
         f"they begin {contents[:24]!r}"
     )
     try:
         proto = ModelProto.FromString(contents)
     except DecodeError as fault:
-        raise refusal from fault
+        raise InvalidModel(complaint) from fault
     if not proto.HasField("graph"):
-        raise refusal
+        raise InvalidModel(complaint)
     return proto, folder
 
 
+def _load(proto: ModelProto, folder: Path | None, limits: Limits, anchors: Sequence[str]) -> Model:
+    parsed = parse_model(proto, folder, limits)
+    # Before IR version 4 every initializer had to be listed as an input.
+    inputs = {
+        symbol: _input_spec(symbol, info, limits)
+        for symbol, info in zip(parsed.graph.inputs, proto.graph.input, strict=True)
+        if symbol.constant is None or proto.ir_version >= 4
+    }
+    if unknown := [name for name in anchors if name not in parsed.names]:
+        raise InvalidOption(f"anchors {unknown} are not tensors of the model's top-level graph")
+    anchored = [symbol for name in anchors if (symbol := parsed.names[name])]
+    outputs = tuple(dict.fromkeys(anchored or parsed.graph.outputs))
+    if not outputs:
+        raise InvalidModel("the model has no outputs; declare one, or anchor a tensor")
+    graph = Graph(tuple(inputs), _needed(parsed.graph.nodes, outputs), outputs)
+    signature = Signature(tuple(inputs.values()), _output_specs(proto, graph, inputs, limits))
+    return Model(graph, signature, parsed.weight_bytes, limits)
+
+
 def _needed(nodes: Sequence[OnnxNode], outputs: Sequence[Symbol]) -> tuple[OnnxNode, ...]:
-    wanted: set[Symbol | None] = set(outputs)
+    wanted = set(outputs)
     kept = []
     for node in reversed(nodes):
-        if not wanted.isdisjoint(node.outputs):
+        if not wanted.isdisjoint(node.writes):
             wanted.update(node.reads)
             kept.append(node)
     return tuple(kept[::-1])
 
 
-def _spec(info: ValueInfoProto) -> TensorSpec:
+def _input_spec(symbol: Symbol, info: ValueInfoProto, limits: Limits) -> TensorSpec:
+    if (spec := _spec(info)) is None:
+        raise InvalidModel(f"input {info.name!r} must be declared as a tensor with an element type")
+    shape = tuple(max(extent, 0) for extent in spec.shape or ())
+    limits.check_tensor(TensorType(shape, spec.dtype), spec.name)
+    return replace(spec, optional=symbol.constant is not None)
+
+
+def _output_specs(
+    proto: ModelProto, graph: Graph, inputs: dict[Symbol, TensorSpec], limits: Limits
+) -> tuple[TensorSpec, ...]:
+    """What the model declares; failing that, what ONNX infers; failing that, what tracing finds."""
+    declared = {info.name: info for info in proto.graph.output}
+    zipped = {
+        s: node for node in graph.nodes if node.origin.operator == "ZipMap" for s in node.writes
+    }
+    specs: dict[Symbol, TensorSpec | None] = {}
+    for symbol in graph.outputs:
+        if symbol in zipped:
+            specs[symbol] = _zipped(symbol, zipped[symbol])
+        elif symbol in inputs:
+            specs[symbol] = replace(inputs[symbol], optional=False)
+        elif symbol.constant:
+            shape, dtype = symbol.constant.type
+            specs[symbol] = TensorSpec(symbol.name, dtype, shape)
+        else:
+            specs[symbol] = _spec(declared.get(symbol.name))
+    if None in specs.values():
+        inferred = _inferred(proto)
+        specs = {s: spec or _spec(inferred.get(s.name)) for s, spec in specs.items()}
+    if None in specs.values():
+        types = tensor_types(
+            graph, guessed_forms(graph.inputs, list(inputs.values())), Rules(limits)
+        )
+        for symbol in [symbol for symbol, spec in specs.items() if spec is None]:
+            if symbol not in types:
+                raise InvalidModel(f"the type of {symbol.name!r} cannot be inferred; declare it")
+            specs[symbol] = TensorSpec(symbol.name, types[symbol].dtype, None)
+    return tuple(filter(None, specs.values()))
+
+
+def _inferred(proto: ModelProto) -> dict[str, ValueInfoProto]:
+    """ONNX's inference, on a copy of the model in which the weights are inputs."""
+    source = proto.graph
+    bare = ModelProto(
+        ir_version=max(4, proto.ir_version),
+        opset_import=proto.opset_import,
+        functions=proto.functions,
+    )
+    bare.graph.node.extend(source.node)
+    bare.graph.input.extend(source.input)
+    listed = {info.name for info in source.input}
+    for tensor in source.initializer:
+        if tensor.name in listed:
+            continue
+        if prod(tensor.dims) <= SHAPE_LIKE_ELEMENTS and tensor.data_location == TensorProto.DEFAULT:
+            bare.graph.initializer.append(tensor)
+        else:
+            info = helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+            bare.graph.input.append(info)
+    try:
+        return {it.name: it for it in onnx.shape_inference.infer_shapes(bare).graph.value_info}
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError):
+        return {}  # tracing will say what is wrong, in better words
+
+
+def _spec(info: ValueInfoProto | None) -> TensorSpec | None:
+    if info is None:
+        return None
     type = info.type
     while (which := type.WhichOneof("value")) in ("sequence_type", "optional_type"):
         type = getattr(type, str(which)).elem_type
     tensor = type.tensor_type
-    if which != "tensor_type" or not tensor.elem_type:
-        raise InvalidModel(f"{info.name!r} must be declared as a tensor with an element type")
+    if tensor.elem_type not in helper.get_all_tensor_dtypes():
+        return None
     dims = tensor.shape.dim
     shape = tuple(
         d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else DYNAMIC for d in dims
@@ -99,10 +186,8 @@ def _spec(info: ValueInfoProto) -> TensorSpec:
     )
 
 
-def _zipped(symbol: Symbol, producer: OnnxNode | None) -> TensorSpec | None:
+def _zipped(symbol: Symbol, zip_map: OnnxNode) -> TensorSpec:
     """A final ZipMap is served as its tensor of probabilities."""
-    if producer is None or producer.origin.operator != "ZipMap":
-        return None
-    attributes = producer.attributes
+    attributes = zip_map.attributes
     labels = attributes.get("classlabels_int64s") or attributes.get("classlabels_strings", ())
     return TensorSpec(symbol.name, FLOAT32, (DYNAMIC, len(labels)), class_labels=labels)

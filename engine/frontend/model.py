@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from engine.limits import Limits
 from engine.signature import Signature
 from simulator.constant import Constant
-from simulator.program import Mark, Origin
+from simulator.program import Mark, Origin, TensorType
 
 if TYPE_CHECKING:
     from engine.frontend.registry import Lowering
@@ -33,9 +34,17 @@ class OnnxNode:
     captures: tuple[Symbol, ...] = ()  # what its subgraphs read from outside themselves
     mark: Mark = None
 
+    @cached_property
+    def reads(self) -> tuple[Symbol, ...]:
+        return (*filter(None, self.inputs), *self.captures)
+
+    @cached_property
+    def writes(self) -> tuple[Symbol, ...]:
+        return tuple(filter(None, self.outputs))
+
     @property
-    def reads(self) -> list[Symbol]:
-        return [symbol for symbol in (*self.inputs, *self.captures) if symbol is not None]
+    def bodies(self) -> list[Graph]:
+        return [value for value in self.attributes.values() if isinstance(value, Graph)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +53,8 @@ class Graph:
     nodes: tuple[OnnxNode, ...]
     outputs: tuple[Symbol, ...]
     captures: tuple[Symbol, ...] = ()
+    # What a subgraph says of its inputs and outputs, with 0 for an open extent. Never enforced.
+    declared: Mapping[Symbol, TensorType] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,127 +1,245 @@
-"""Resolves the names, operators and attributes of an ONNX graph."""
+"""Resolves the names, operators and attributes of an ONNX graph, and inlines its functions."""
 
-from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, helper
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    ValueInfoProto,
+    helper,
+)
 
-from engine.errors import InvalidModel, UnsupportedOperators
-from engine.frontend.functions import lowering_by_body
+from engine.errors import InvalidModel
+from engine.frontend.annotations import DEBUG_ID, DEBUG_TABLE, MARK, MARK_CODES
+from engine.frontend.extent import Surveyor, called
 from engine.frontend.model import Graph, OnnxNode, Symbol
-from engine.frontend.registry import Lowering, find_lowering
-from engine.frontend.weights import load_weights, read_tensor
+from engine.frontend.opsets import Opsets, Resolver, read_opsets
+from engine.frontend.stage import IDENTITY
+from engine.frontend.weights import Stored, Weights
 from engine.limits import Limits
-from simulator.program import Origin
-
-Names = ChainMap[str, Symbol]
+from simulator.program import Mark, Origin, TensorType
 
 
-class Parser:
-    """Parses one top-level graph. `finish` must follow, to report faults and load the weights."""
+@dataclass
+class Frame:
+    """Where a node stands: in a graph, or in one call of a function."""
 
-    def __init__(self, opsets: Mapping[str, int], limits: Limits) -> None:
-        self.opsets = opsets
+    opsets: Opsets
+    parent: "Frame | None" = None  # whose names it sees
+    names: dict[str, Symbol | None] = field(default_factory=dict)  # None: an input left out
+    nodes: list[OnnxNode] = field(default_factory=list)  # a call shares these two with its graph
+    made: set[Symbol] = field(default_factory=set)
+    arguments: Mapping[str, AttributeProto] = field(default_factory=dict)  # the call's attributes
+    prefix: str = ""  # the names of the calls
+    mark: Mark = None
+
+    def define(self, name: str) -> Symbol:
+        if name in self.names:
+            raise InvalidModel(f"tensor {name!r} is defined twice")
+        symbol = self.names[name] = Symbol(self.prefix + _text(name))
+        self.made.add(symbol)
+        return symbol
+
+    def sees(self, name: str) -> bool:
+        return name in self.names or (self.parent is not None and self.parent.sees(name))
+
+    def find(self, name: str, reader: object) -> Symbol | None:
+        if name in self.names:
+            return self.names[name]
+        if self.parent is None:
+            raise InvalidModel(f"{reader} reads {name!r}, which nothing before it defines")
+        return self.parent.find(name, reader)
+
+    def result(self, name: str) -> Symbol:
+        if (symbol := self.find(name, "the list of outputs")) is None:
+            raise InvalidModel(f"output {name!r} is an input that was left out")
+        return symbol
+
+
+@dataclass(frozen=True)
+class Parsed:
+    graph: Graph
+    names: Mapping[str, Symbol | None]  # of the top-level graph
+    weight_bytes: int
+
+
+def parse_model(model: ModelProto, folder: Path | None, limits: Limits) -> Parsed:
+    """`folder` is where external data lies, if the model came from a file."""
+    return _Parser(model, folder, limits).parse(model.graph, read_opsets(model.opset_import))
+
+
+def _parse_alone(proto: GraphProto, opsets: Opsets, limits: Limits) -> Graph:
+    return _Parser(ModelProto(), None, limits).parse(proto, opsets).graph
+
+
+class _Parser:
+    def __init__(self, model: ModelProto, folder: Path | None, limits: Limits) -> None:
         self.limits = limits
-        self.node_count = 0
-        self.weights: list[tuple[Symbol, TensorProto]] = []
-        self.unsupported: dict[str, str] = {}  # what is lacking, and the first node to need it
+        self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+        table = next((it.value for it in model.metadata_props if it.key == DEBUG_TABLE), "")
+        self.built_at = dict(enumerate(_text(table).split("\n")))
+        self.resolver = Resolver(partial(_parse_alone, limits=limits))
+        self.weights = Weights(folder, limits)
+        self.stored: dict[Symbol, Stored] = {}
 
-    def finish(self, folder: Path | None) -> int:
-        """Returns the bytes of the weights."""
-        if self.unsupported:
-            listed = "; ".join(
-                f"{what}, at node {node!r}" for what, node in self.unsupported.items()
-            )
-            raise UnsupportedOperators(f"unsupported operators: {listed}")
-        constants = load_weights([tensor for _, tensor in self.weights], folder)
-        for (symbol, _), constant in zip(self.weights, constants, strict=True):
+    def parse(self, proto: GraphProto, opsets: Opsets) -> Parsed:
+        Surveyor(self.functions, self.limits).measure(proto.node)
+        frame = Frame(opsets)
+        graph = self._graph(proto, proto.input, frame)
+        self.resolver.finish()
+        constants = self.weights.load(list(self.stored.values()))
+        for symbol, constant in zip(self.stored, constants, strict=True):
             symbol.constant = constant
-        return sum(constant.type.nbytes for constant in constants)
+        return Parsed(graph, frame.names, sum(constant.type.nbytes for constant in constants))
 
-    def graph(self, proto: GraphProto, names: Names) -> Graph:
-        """The graph's own names go into the first map of `names`."""
-        self.limits.check("max_subgraph_depth", len(names.maps) - 1, "the depth of subgraphs")
-        own = names.maps[0]
-        inputs = tuple(self._define(info.name, names) for info in proto.input)
-        for tensor in proto.initializer:
-            self.weights.append((own.get(tensor.name) or self._define(tensor.name, names), tensor))
-        nodes = tuple(node for item in proto.node if (node := self._node(item, names)))
-        outputs = tuple(self._find(info.name, names, "the graph's output") for info in proto.output)
-        read = dict.fromkeys([*(symbol for node in nodes for symbol in node.reads), *outputs])
-        captures = tuple(symbol for symbol in read if own.get(symbol.name) is not symbol)
-        return Graph(inputs, nodes, outputs, captures)
+    def _graph(self, proto: GraphProto, declared: Sequence[ValueInfoProto], frame: Frame) -> Graph:
+        inputs = tuple(frame.define(info.name) for info in declared)
+        stored: list[tuple[str, Stored]] = [(tensor.name, tensor) for tensor in proto.initializer]
+        stored += [(sparse.values.name, sparse) for sparse in proto.sparse_initializer]
+        for name, tensor in stored:
+            self.stored[frame.names.get(name) or frame.define(name)] = tensor
+        for node in proto.node:
+            self._node(node, frame)
+        outputs = tuple(frame.result(info.name) for info in proto.output)
+        if frame.parent is None:
+            return Graph(inputs, tuple(frame.nodes), outputs)
+        read = dict.fromkeys([*(s for node in frame.nodes for s in node.reads), *outputs])
+        captures = tuple(symbol for symbol in read if symbol not in frame.made)
+        infos = zip(inputs + outputs, [*declared, *proto.output], strict=True)
+        types = {symbol: type for symbol, info in infos if (type := _declared_type(info))}
+        return Graph(inputs, tuple(frame.nodes), outputs, captures, types)
 
-    def _node(self, proto: NodeProto, names: Names) -> OnnxNode | None:
-        self.node_count += 1
-        self.limits.check("max_nodes", self.node_count, "the number of nodes")
-        origin = Origin(proto.name or next(iter(proto.output), ""), proto.op_type)
-        if proto.op_type == "Constant" and [a.name for a in proto.attribute] == ["value"]:
-            self.weights.append((self._define(proto.output[0], names), proto.attribute[0].t))
-            return None
-        inputs = [self._find(name, names, str(origin)) if name else None for name in proto.input]
+    def _node(self, proto: NodeProto, frame: Frame) -> None:
+        if frame.prefix:
+            proto = _with_arguments(proto, frame.arguments)
+        operator, attributes = _text(proto.op_type), {_text(a.name): a for a in proto.attribute}
+        name = frame.prefix + _text(proto.name or next(iter(proto.output), ""))
+        built_at = self.built_at.get(attributes[DEBUG_ID].i, "") if DEBUG_ID in attributes else ""
+        origin = Origin(name, operator, built_at)
+        mark = MARK_CODES.get(attributes[MARK].i) if MARK in attributes else frame.mark
+        # ONNX leaves names that begin with two underscores to tools.
+        attributes = {key: it for key, it in attributes.items() if not key.startswith("__")}
+        inputs = [frame.find(name, origin) if name else None for name in proto.input]
         while inputs and inputs[-1] is None:
             inputs.pop()
-        attributes = {
-            attribute.name: self._attribute(attribute, names)
-            for attribute in proto.attribute
-            if not attribute.name.startswith("__")  # ONNX leaves these to tools
-        }
-        outputs = [self._define(name, names) if name else None for name in proto.output]
-        while outputs and outputs[-1] is None:
-            outputs.pop()
-        lowering = self._lowering(proto, origin, len(inputs), attributes)
-        if lowering is None:
-            return None
-        bodies = [body for body in attributes.values() if isinstance(body, Graph)]
-        captures = tuple(dict.fromkeys(symbol for body in bodies for symbol in body.captures))
-        return OnnxNode(origin, lowering, tuple(inputs), tuple(outputs), attributes, captures)
+        if function := self.functions.get(called(proto)):
+            self._call(function, inputs, attributes, proto.output, origin, mark, frame)
+        elif operator == "Constant" and list(attributes) == ["value"] and len(proto.output) == 1:
+            self.stored[frame.define(proto.output[0])] = attributes["value"].t
+        else:
+            values = {k: self._attribute(it, proto, origin, frame) for k, it in attributes.items()}
+            outputs = tuple([frame.define(name) if name else None for name in proto.output])
+            while operator != "Split" and outputs and outputs[-1] is None:  # it counts them
+                outputs = outputs[:-1]
+            if lowering := self.resolver.resolve(proto, name, frame.opsets, len(inputs), values):
+                captured = (
+                    s for it in values.values() if isinstance(it, Graph) for s in it.captures
+                )
+                captures = tuple(dict.fromkeys(captured))
+                frame.nodes.append(
+                    OnnxNode(origin, lowering, tuple(inputs), outputs, values, captures, mark)
+                )
 
-    def _lowering(
-        self, proto: NodeProto, origin: Origin, input_count: int, attributes: Mapping[str, Any]
-    ) -> Lowering | None:
-        domain = "" if proto.domain == "ai.onnx" else proto.domain
-        opset = self.opsets.get(domain, 1)
-        subject = f"{proto.op_type} (domain {domain or 'ai.onnx'}, version {opset})"
-        lowering = find_lowering(domain, proto.op_type, opset) or lowering_by_body(
-            proto, domain, opset, partial(_parse_alone, limits=self.limits)
+    def _call(
+        self,
+        function: FunctionProto,
+        inputs: Sequence[Symbol | None],
+        attributes: Mapping[str, AttributeProto],
+        outputs: Sequence[str],
+        origin: Origin,
+        mark: Mark,
+        caller: Frame,
+    ) -> None:
+        arguments = {it.name: it for it in function.attribute_proto} | dict(attributes)
+        if len(inputs) > len(function.input) or len(outputs) > len(function.output):
+            raise InvalidModel(f"{origin} has more inputs or outputs than its function")
+        if any(it.type == AttributeProto.GRAPH for it in arguments.values()):
+            raise InvalidModel(f"{origin} passes a subgraph to a function, which is not supported")
+        frame = replace(
+            caller,
+            opsets={**caller.opsets, **read_opsets(function.opset_import)},
+            parent=None,
+            names=dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False)),
+            arguments=arguments,
+            prefix=f"{origin.name[-200:]}/",
+            mark=mark,
         )
-        if lowering is None:
-            self.unsupported.setdefault(subject, origin.name)
-        elif mismatch := lowering.mismatch(input_count, attributes):
-            self.unsupported.setdefault(f"{subject}: {mismatch}", origin.name)
-        return lowering
+        for node in function.node:
+            self._node(node, frame)
+        for inner, outer in zip(function.output, outputs, strict=False):
+            if outer:
+                ends = (frame.result(inner),), (caller.define(outer),)
+                caller.nodes.append(OnnxNode(origin, IDENTITY, *ends, {}, mark=mark))
 
-    def _attribute(self, proto: AttributeProto, names: Names) -> Any:
-        def plain(value: Any) -> Any:
-            if isinstance(value, bytes):
-                return value.decode(errors="surrogateescape")
-            if isinstance(value, TensorProto):
-                return read_tensor(value)
-            if isinstance(value, GraphProto):
-                return self.graph(value, names.new_child())
-            return tuple(map(plain, value)) if isinstance(value, list) else value
+    def _attribute(self, proto: AttributeProto, node: NodeProto, origin: Origin, at: Frame) -> Any:
+        if proto.type == AttributeProto.GRAPH:
+            inner = replace(at, parent=at, names={}, nodes=[], made=set())
+            return self._graph(proto.g, _supplied_inputs(proto.g, node, at), inner)
+        if proto.type in (AttributeProto.UNDEFINED, AttributeProto.GRAPHS) or proto.ref_attr_name:
+            raise InvalidModel(f"{origin}: attribute {proto.name!r} has no usable value")
+        value = helper.get_attribute_value(proto)
+        return tuple(map(self._plain, value)) if isinstance(value, list) else self._plain(value)
 
-        return plain(helper.get_attribute_value(proto))
-
-    @staticmethod
-    def _define(name: str, names: Names) -> Symbol:
-        if name in names.maps[0]:
-            raise InvalidModel(f"tensor {name!r} is defined twice")
-        names[name] = Symbol(name)
-        return names[name]
-
-    @staticmethod
-    def _find(name: str, names: Names, reader: str) -> Symbol:
-        if name not in names:
-            raise InvalidModel(f"{reader} reads {name!r}, which nothing before it defines")
-        return names[name]
+    def _plain(self, value: Any) -> Any:
+        if isinstance(value, int | float):
+            return value
+        if isinstance(value, bytes):
+            return value.decode(errors="surrogateescape")
+        if isinstance(value, TensorProto):
+            return self.weights.values(value)
+        # A part of a message would keep the whole model in memory.
+        return type(value).FromString(value.SerializeToString())
 
 
-def _parse_alone(proto: GraphProto, opsets: Mapping[str, int], limits: Limits) -> Graph:
-    parser = Parser(opsets, limits)
-    graph = parser.graph(proto, ChainMap())
-    parser.finish(None)
-    return graph
+def _supplied_inputs(body: GraphProto, node: NodeProto, outer: Frame) -> list[ValueInfoProto]:
+    """PopART also lists what a body captures among its inputs; the node supplies the others."""
+    count = {"If": 0, "Loop": max(2, len(node.input))}.get(node.op_type, len(node.input))
+    surplus = len(body.input) - count if node.op_type in ("If", "Loop", "Scan") else 0
+    defaults = {tensor.name for tensor in body.initializer}
+    supplied = []
+    for info in reversed(body.input):
+        if surplus > 0 and (info.name in defaults or outer.sees(info.name)):
+            surplus -= 1
+        else:
+            supplied.append(info)
+    return supplied[::-1]
+
+
+def _with_arguments(node: NodeProto, arguments: Mapping[str, AttributeProto]) -> NodeProto:
+    """A function's node, with the caller's attributes in the place of references to them."""
+    if not any(attribute.ref_attr_name for attribute in node.attribute):
+        return node
+    filled = NodeProto.FromString(node.SerializeToString())
+    del filled.attribute[:]
+    for attribute in node.attribute:
+        if (
+            given := arguments.get(attribute.ref_attr_name)
+            if attribute.ref_attr_name
+            else attribute
+        ):
+            filled.attribute.append(given)
+            filled.attribute[-1].name = attribute.name
+    return filled
+
+
+def _declared_type(info: ValueInfoProto) -> TensorType | None:
+    tensor = info.type.tensor_type
+    if tensor.elem_type not in helper.get_all_tensor_dtypes():
+        return None
+    shape = tuple(max(0, dim.dim_value) for dim in tensor.shape.dim)
+    return TensorType(shape, helper.tensor_dtype_to_np_dtype(tensor.elem_type))
+
+
+def _text(name: str | bytes) -> str:
+    """protobuf hands over a string that is not UTF-8 as bytes."""
+    if isinstance(name, bytes):
+        raise InvalidModel(f"the name {name[:64]!r} is not UTF-8")
+    return name

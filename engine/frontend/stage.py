@@ -11,21 +11,23 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from engine.errors import EngineError, InvalidModel
+from engine.frontend.faults import LOWERING_FAULTS
 from engine.frontend.model import Graph, OnnxNode, Symbol
+from engine.frontend.parts import Part, split
 from engine.frontend.registry import Lowering
-from engine.frontend.tensor import Tensor, Traced
-from engine.frontend.trace import Trace
-from engine.limits import Limits
+from engine.frontend.tensor import Tensor
+from engine.frontend.trace import Lowered, Rules, Trace
 from simulator.constant import Constant
-from simulator.program import Program, TensorType
+from simulator.program import Mark, Program, TensorType
 
-# What a stage is traced for: a tensor's type or its very values, a sequence, or an empty optional.
-Form: TypeAlias = "TensorType | Constant | tuple[Form, ...] | None"
-# Where a value is once its stage has run: the position of a program output, or as for Form.
-Place: TypeAlias = "int | Constant | list[Place] | None"
+# What a stage is traced for: a tensor's type or its very values, the symbol of a sequence, or
+# None for an empty optional.
+Form: TypeAlias = TensorType | Constant | Symbol | None
+# Where a value is once its stage has run: the position of a program output, or the symbol that
+# the stage was given it under.
+Place: TypeAlias = "int | Symbol | Constant | list[Place] | None"
 
-# A malformed node can trip its lowering in any of these ways.
-LOWERING_FAULTS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
+IDENTITY = Lowering(lambda x: x)
 
 
 class NeedsValues(Exception):
@@ -39,9 +41,13 @@ class Deferred:
     """Returned by a lowering whose results have shapes that depend on data. `function` runs on
     the host between stages, takes the arrays of `arguments`, and gives the node's outputs."""
 
-    def __init__(self, function: Callable[..., Any], *arguments: Traced) -> None:
+    def __init__(self, function: Callable[..., Any], *arguments: Lowered) -> None:
         self.function = function
         self.arguments = arguments
+
+
+class Driven(Deferred):
+    """Its function is first given `run(subgraph, inputs)`, which runs one of the node's own."""
 
 
 @dataclass(frozen=True)
@@ -49,67 +55,85 @@ class Inline:
     """Returned by a lowering that stands for a subgraph, whose nodes then take the node's place."""
 
     graph: Graph
-    arguments: Sequence[Traced] = ()
+    arguments: Sequence[Lowered] = ()
 
 
 class HostCall(NamedTuple):
     node: OnnxNode
     function: Callable[..., Any]
     arguments: list[Place]
+    drives: bool
 
 
 @dataclass(frozen=True)
 class Stage:
-    """The program's inputs are the tensors of the forms that it was traced for, in order."""
+    """The program's inputs are the tensors of the forms that it was traced for, in order.
+    The host calls follow the program, and the later parts follow them."""
 
     program: Program
-    places: Mapping[Symbol, Place]  # of the results, and of all that the waiting nodes read
-    waiting: tuple[OnnxNode, ...]
-    pinned: frozenset[Symbol]  # the waiting nodes need their values, not just their shapes
+    places: Mapping[Symbol, Place]  # of the results, and of all that is read afterwards
     host_calls: tuple[HostCall, ...]
+    later: tuple[Part, ...]
 
     @property
     def is_last(self) -> bool:
-        return not (self.waiting or self.host_calls)
+        return not (self.host_calls or self.later)
+
+    @property
+    def waiting(self) -> list[OnnxNode]:
+        return [node for part in self.later for node in part.nodes]
 
 
 def trace_stage(
-    nodes: Sequence[OnnxNode],
-    results: Sequence[Symbol],
-    forms: Mapping[Symbol, Form],
-    limits: Limits,
-    *,
-    fold_all: bool = False,
+    part: Part, forms: Mapping[Symbol, Form], rules: Rules, *, whole: bool = True
 ) -> Stage:
-    trace = Trace(limits, fold_all=fold_all)
-    scope = Scope(trace, {s: _enter(trace, form, s.name) for s, form in forms.items()})
-    scope.lower(nodes)
-    return scope.close(results)
+    """If the part is a `whole` graph and nothing waits, the program gives every tensor result."""
+    scope = Scope(forms, rules)
+    scope.lower(part.nodes)
+    return scope.close(part.results, whole and not scope.pending)
+
+
+def tensor_types(
+    graph: Graph, forms: Mapping[Symbol, Form], rules: Rules
+) -> dict[Symbol, TensorType]:
+    """The type of every tensor that the first stage makes."""
+    scope = Scope(forms, rules)
+    scope.lower(graph.nodes)
+    scope.trace.finish([])
+    return {s: x.value.type for s, x in scope.values.items() if isinstance(x, Tensor)}
 
 
 class Scope:
     """The values of the symbols traced so far, and the nodes that have to wait."""
 
-    def __init__(self, trace: Trace, values: dict[Symbol, Traced]) -> None:
-        self.trace = trace
-        self.values = values
-        self.pending: set[Symbol | None] = set()  # not known until this stage has run
+    def __init__(self, forms: Mapping[Symbol, Form], rules: Rules) -> None:
+        self.trace = Trace(rules)
+        self.values = {symbol: self._enter(form, symbol.name) for symbol, form in forms.items()}
+        self.given = {x: s for s, x in self.values.items() if isinstance(x, Tensor)}
+        self.pending: dict[Symbol, None] = {}  # not known until this stage has run
         self.waiting: list[OnnxNode] = []
         self.pinned: set[Symbol] = set()
         self.deferred: list[tuple[OnnxNode, Deferred]] = []
 
-    def read(self, symbol: Symbol | None) -> Traced:
+    def _enter(self, form: Form, name: str) -> Lowered:
+        if isinstance(form, TensorType):
+            return self.trace.input(form, name)
+        return self.trace.constant(form, name) if isinstance(form, Constant) else form
+
+    def read(self, symbol: Symbol | None) -> Lowered:
         if symbol in self.values:
             return self.values[symbol]
         if symbol is None or symbol.constant is None:
             return None
         return self.trace.constant(symbol.constant, symbol.name)
 
-    def lower(self, nodes: Sequence[OnnxNode]) -> None:
+    def lower(self, nodes: Sequence[OnnxNode], inherited: Mark = None) -> None:
+        trace, mark_of = self.trace, self.trace.rules.mark_of
         for node in nodes:
-            if self.pending and not self.pending.isdisjoint(node.reads):
+            if self.pending and not self.pending.keys().isdisjoint(node.reads):
                 self._wait(node)
                 continue
+            trace.node, trace.mark = node, mark_of(node) or inherited
             try:
                 self._lower(node)
             except NeedsValues as need:
@@ -122,12 +146,11 @@ class Scope:
 
     def _wait(self, node: OnnxNode) -> None:
         self.waiting.append(node)
-        self.pending.update(node.outputs)
+        self.pending.update(dict.fromkeys(node.writes))
 
     def _lower(self, node: OnnxNode) -> None:
         trace, lowering = self.trace, node.lowering
-        trace.node = node
-        trace.name = next((symbol.name for symbol in node.outputs if symbol), "")
+        trace.name = node.writes[0].name if node.writes else ""
         arguments: list[Any] = [self.read(symbol) for symbol in node.inputs]
         unknown = []
         for at in lowering.known_inputs:
@@ -137,22 +160,21 @@ class Scope:
                     unknown.append(tensor)
         if unknown:
             raise NeedsValues(*unknown)
-        keywords = {**node.attributes, "trace": trace} if lowering.takes_trace else node.attributes
-        results = lowering.function(*arguments, **keywords)
+        if lowering.takes_trace:
+            trace.captured = {symbol: self.read(symbol) for symbol in node.captures}
+            results = lowering.function(*arguments, **node.attributes, trace=trace)
+        else:
+            results = lowering.function(*arguments, **node.attributes)
         if isinstance(results, Inline):
             self._splice(node, results)
         elif isinstance(results, Deferred):
             self.deferred.append((node, results))
-            self.pending.update(node.outputs)
+            self.pending.update(dict.fromkeys(node.writes))
         else:
-            self._bind(node, results if isinstance(results, tuple) else (results,))
+            self._bind(node, results)
 
-    def _bind(self, node: OnnxNode, results: Sequence[Any]) -> None:
-        if len(results) < len(node.outputs):
-            raise ValueError(f"it has {len(node.outputs)} outputs, but gives {len(results)}")
-        for symbol, result in zip(node.outputs, results, strict=False):
-            if symbol is None:
-                continue
+    def _bind(self, node: OnnxNode, results: Any) -> None:
+        for symbol, result in paired(node, results):
             if isinstance(result, np.ndarray):
                 result = self.trace.constant(result, symbol.name)
             elif isinstance(result, Tensor) and result.value.name == self.trace.name:
@@ -160,41 +182,53 @@ class Scope:
             self.values[symbol] = result
 
     def _splice(self, node: OnnxNode, inline: Inline) -> None:
-        self.values.update(zip(inline.graph.inputs, inline.arguments, strict=True))
+        graph = inline.graph
+        if len(graph.inputs) != len(inline.arguments):
+            raise ValueError(f"its subgraph has {len(graph.inputs)} inputs that nothing supplies")
+        self.values.update(zip(graph.inputs, inline.arguments, strict=True))
         hand_over = [
-            OnnxNode(node.origin, _IDENTITY, (inner,), (outer,), {})
-            for inner, outer in zip(inline.graph.outputs, node.outputs, strict=True)
+            OnnxNode(node.origin, IDENTITY, (inner,), (outer,), {})
+            for outer, inner in paired(node, graph.outputs)
         ]
-        self.lower([*inline.graph.nodes, *hand_over])
+        self.lower([*graph.nodes, *hand_over], self.trace.mark)
 
-    def close(self, results: Sequence[Symbol]) -> Stage:
-        is_last = not self.pending
+    def close(self, results: Sequence[Symbol], final: bool) -> Stage:
         outputs: list[Tensor] = []
-
-        def place(traced: Traced) -> Place:
-            if not isinstance(traced, Tensor):
-                return None if traced is None else [place(item) for item in traced]
-            if traced.constant and not is_last:
-                return traced.constant
-            outputs.append(traced)
-            return len(outputs) - 1
-
-        wanted = dict.fromkeys([*results, *(s for node in self.waiting for s in node.reads)])
-        places = {s: place(self.read(s)) for s in wanted if is_last or s in self.values}
+        after = [*self.waiting, *(node for node, call in self.deferred if isinstance(call, Driven))]
+        wanted = [*results, *(s for node in after for s in node.reads if s in self.values)]
+        places = {
+            symbol: self._place(self.read(symbol), outputs, final)
+            for symbol in dict.fromkeys(wanted)
+            if symbol not in self.pending
+        }
         calls = tuple(
-            HostCall(node, call.function, [place(argument) for argument in call.arguments])
+            HostCall(
+                node,
+                call.function,
+                [self._place(argument, outputs, final) for argument in call.arguments],
+                drives=isinstance(call, Driven),
+            )
             for node, call in self.deferred
         )
-        program = self.trace.finish(outputs)
-        return Stage(program, places, tuple(self.waiting), frozenset(self.pinned), calls)
+        given = [*places, *(symbol for call in calls for symbol in call.node.writes)]
+        later = tuple(split(self.waiting, given, results, self.pinned)) if self.waiting else ()
+        return Stage(self.trace.finish(outputs), places, calls, later)
+
+    def _place(self, lowered: Lowered, outputs: list[Tensor], final: bool) -> Place:
+        if isinstance(lowered, list):
+            return [self._place(item, outputs, final) for item in lowered]
+        if not isinstance(lowered, Tensor):
+            return lowered
+        if not final and (elsewhere := lowered.constant or self.given.get(lowered)):
+            return elsewhere
+        outputs.append(lowered)
+        return len(outputs) - 1
 
 
-_IDENTITY = Lowering(lambda x: x)
-
-
-def _enter(trace: Trace, form: Form, name: str) -> Traced:
-    if isinstance(form, TensorType):
-        return trace.input(form, name)
-    if isinstance(form, Constant):
-        return trace.constant(form, name)
-    return None if form is None else [_enter(trace, item, name) for item in form]
+def paired(node: OnnxNode, results: Any) -> list[tuple[Symbol, Any]]:
+    """Each output that the node names, with its result. Several results come as a tuple."""
+    if not isinstance(results, tuple):
+        results = (results,)
+    if any(node.outputs[len(results) :]):
+        raise ValueError(f"it has {len(node.outputs)} outputs, but gives {len(results)}")
+    return [pair for pair in zip(node.outputs, results, strict=False) if pair[0]]  # type: ignore[misc]

@@ -1,23 +1,37 @@
 """Records primitives into a program, and folds those whose inputs are constants."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
-from engine.frontend.model import OnnxNode
+from engine.frontend.model import OnnxNode, Symbol
 from engine.frontend.tensor import Tensor
 from engine.limits import Limits
 from simulator.constant import SMALL_BYTES, Constant, derive
 from simulator.dtypes import Array
 from simulator.primitive import Primitive
-from simulator.program import Node, Program, TensorType, Value
+from simulator.program import Mark, Node, Program, TensorType, Value
+
+# A sequence that an earlier stage made stays on the host, so that no stage is traced for its
+# length. The symbol that it is held under stands for it.
+Lowered: TypeAlias = Tensor | list[Any] | Symbol | None
+
+
+class Rules(NamedTuple):
+    """How a model is traced."""
+
+    limits: Limits
+    mark_of: Callable[[OnnxNode], Mark] = lambda node: node.mark
+    fold_all: bool = False  # even a broadcast of a constant is a constant
 
 
 class Trace:
-    node: OnnxNode  # the one being lowered: primitives inherit its name and its mark
+    node: OnnxNode  # the one being lowered: primitives inherit its name
 
-    def __init__(self, limits: Limits, *, fold_all: bool = False) -> None:
-        """With `fold_all`, even a broadcast of a constant is a constant."""
-        self.limits = limits
-        self.fold_all = fold_all
+    def __init__(self, rules: Rules) -> None:
+        self.rules = rules
+        self.limits = rules.limits
+        self.mark: Mark = None
+        self.captured: dict[Symbol, Lowered] = {}  # what the subgraphs of the node read
         self.inputs: list[Value] = []
         self.nodes: list[Node] = []
         self.name = ""  # for the values made from now on
@@ -25,7 +39,7 @@ class Trace:
         self._foldable: dict[Value, Constant] = {}  # left as steps, though their values are known
 
     def input(self, type: TensorType, name: str) -> Tensor:
-        self._check(type, name)
+        self.limits.check_tensor(type, name)
         self.inputs.append(Value(*type, name))
         return Tensor(self, self.inputs[-1])
 
@@ -39,17 +53,17 @@ class Trace:
         inputs = tuple([operand.value for operand in operands])
         types = primitive.infer(inputs)
         for type in types:
-            self._check(type, self.name)
+            self.limits.check_tensor(type, self.name)
         sources = [found for value in inputs if (found := self._known(value))]
         results: Sequence[Constant] = ()
         if len(sources) == len(inputs) and primitive.repeatable and not primitive.bodies:
             results = derive(primitive, sources, types)
-            if self.fold_all or _worth_folding(inputs, types):
+            if self.rules.fold_all or _worth_folding(inputs, types):
                 name = _weight_name(inputs)
                 return [self.constant(self._affordable(result), name) for result in results]
         outputs = tuple([Value(*type, self.name) for type in types])
         self._foldable.update(zip(outputs, results, strict=False))
-        self.nodes.append(Node(primitive, inputs, outputs, (self.node.origin,), self.node.mark))
+        self.nodes.append(Node(primitive, inputs, outputs, (self.node.origin,), self.mark))
         return [Tensor(self, value) for value in outputs]
 
     def known(self, tensor: Tensor) -> Array | None:
@@ -58,7 +72,7 @@ class Trace:
         return None if constant is None else self._affordable(constant).evaluate()
 
     def finish(self, outputs: Iterable[Tensor]) -> Program:
-        self._constants.clear()  # they point back here, and a cycle would outlive the trace
+        self._constants, self.captured = {}, {}  # they point back here: leave no cycle behind
         return Program(tuple(self.inputs), tuple(self.nodes), tuple(t.value for t in outputs))
 
     def _known(self, value: Value) -> Constant | None:
@@ -69,14 +83,6 @@ class Trace:
             subject = f"the size in bytes of the folded constant {self.name!r}"
             self.limits.check("max_folded_bytes", constant.peak_bytes, subject)
         return constant
-
-    def _check(self, type: TensorType, name: str) -> None:
-        nbytes, rank = type.dtype.itemsize, len(type.shape)
-        for extent in type.shape:
-            nbytes *= extent or 1  # an empty tensor's other extents must be sane too
-        if nbytes > self.limits.max_tensor_bytes or rank > self.limits.max_tensor_rank:
-            self.limits.check("max_tensor_rank", rank, f"the rank of {name!r}")
-            self.limits.check("max_tensor_bytes", nbytes, f"the size in bytes of {name!r}, {type},")
 
 
 def _worth_folding(inputs: Sequence[Value], types: Sequence[TensorType]) -> bool:

@@ -7,70 +7,169 @@ are given back, so that a model costs its size once and not twice.
 import mmap
 import tempfile
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from math import prod
 from pathlib import Path
+from weakref import WeakValueDictionary
 
+import ml_dtypes
 import numpy as np
-from onnx import TensorProto, helper, numpy_helper
+from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from engine.errors import InvalidModel
+from engine.limits import Limits
 from simulator.constant import SMALL_BYTES, Constant
-from simulator.dtypes import Array
+from simulator.dtypes import Array, DType, is_float, is_integer
 from simulator.program import TensorType
 
+Stored = TensorProto | SparseTensorProto
 
-def load_weights(tensors: Sequence[TensorProto], folder: Path | None) -> list[Constant]:
-    """`folder` is where external data lies, if the model came from a file."""
-    constants: dict[int, Constant] = {}
-    spilled: dict[int, tuple[int, TensorType]] = {}
-    files: dict[str, mmap.mmap] = {}
-    with tempfile.TemporaryFile() as spill:
-        for at, tensor in enumerate(tensors):
-            if tensor.data_location == TensorProto.EXTERNAL:
-                constants[at] = _external(tensor, folder, files)
-                continue
-            array = read_tensor(tensor)
-            if array.nbytes <= SMALL_BYTES or array.dtype.hasobject:
-                constants[at] = Constant.of(array)
-                continue
-            offset = spill.seek(-spill.tell() % mmap.PAGESIZE, 1)
-            spill.write(array.reshape(-1).view(np.uint8).data)
-            spilled[at] = offset, TensorType(array.shape, array.dtype)
-        if spilled:
-            spill.flush()
-            pages = mmap.mmap(spill.fileno(), 0, access=mmap.ACCESS_READ)
-            constants |= {at: _mapped(pages, *place) for at, place in spilled.items()}
-    return [constants[at] for at in range(len(tensors))]
+
+class Weights:
+    """Reads the tensors of one model. `folder` holds its external data, if it came from a file."""
+
+    def __init__(self, folder: Path | None, limits: Limits) -> None:
+        self._folder = folder and folder.resolve()
+        self._limits = limits
+        self._files: WeakValueDictionary[Path, mmap.mmap] = WeakValueDictionary()
+        self._seen: set[Path] = set()
+        self._invented_bytes = 0  # made in memory, beyond what the files account for
+
+    def load(self, tensors: Sequence[Stored]) -> list[Constant]:
+        """What cannot be used where it lies is written to a temporary file, and mapped from it."""
+        constants: dict[int, Constant] = {}
+        spilled: dict[int, tuple[int, TensorType]] = {}
+        with tempfile.TemporaryFile() as spill:
+            for at, tensor in enumerate(tensors):
+                found = self._read(tensor)
+                if isinstance(found, Constant):
+                    constants[at] = found
+                elif found.nbytes <= SMALL_BYTES or found.dtype.hasobject:
+                    constants[at] = Constant.of(found)
+                else:
+                    offset = spill.seek(-spill.tell() % mmap.PAGESIZE, 1)
+                    spill.write(found.reshape(-1).view(np.uint8).data)
+                    spilled[at] = offset, TensorType(found.shape, found.dtype)
+            if spilled:
+                spill.flush()
+                pages = mmap.mmap(spill.fileno(), 0, access=mmap.ACCESS_READ)
+                constants |= {at: _mapped(pages, *place) for at, place in spilled.items()}
+        return [constants[at] for at in range(len(tensors))]
+
+    def values(self, tensor: Stored) -> Array:
+        found = self._read(tensor)
+        return found.array if isinstance(found, Constant) else found
+
+    def _read(self, tensor: Stored) -> Array | Constant:
+        if isinstance(tensor, SparseTensorProto):
+            return self._dense(tensor)
+        type = self._type(tensor, tensor.dims)
+        if tensor.data_location == TensorProto.EXTERNAL:
+            return self._external(tensor, type)
+        return read_tensor(tensor)
+
+    def _type(self, tensor: TensorProto, dims: Sequence[int]) -> TensorType:
+        if tensor.data_type not in helper.get_all_tensor_dtypes() or min(dims, default=0) < 0:
+            raise InvalidModel(
+                f"tensor {tensor.name!r} cannot have element type {tensor.data_type} "
+                f"and shape {list(dims[:32])}"
+            )
+        type = TensorType(tuple(dims), helper.tensor_dtype_to_np_dtype(tensor.data_type))
+        self._limits.check_tensor(type, tensor.name)
+        return type
+
+    def _dense(self, sparse: SparseTensorProto) -> Array:
+        name, type = sparse.values.name, self._type(sparse.values, sparse.dims)
+        self._invent(type.nbytes, name)
+        values, indices = self.values(sparse.values), self.values(sparse.indices)
+        dense = np.full(type.shape, "", object) if type.dtype.hasobject else np.zeros(*type)
+        try:
+            points = indices.T if indices.ndim == 2 else np.unravel_index(indices, type.shape)
+            dense.reshape(-1)[np.ravel_multi_index(tuple(points), type.shape)] = values
+        except (ValueError, TypeError) as fault:
+            raise InvalidModel(f"the indices of sparse tensor {name!r} are bad: {fault}") from fault
+        return dense
+
+    def _external(self, tensor: TensorProto, type: TensorType) -> Array | Constant:
+        fields = {entry.key: entry.value for entry in tensor.external_data}
+        location = fields.get("location", "")
+        path = self._path(location, tensor.name)
+        size, needed = path.stat().st_size, _stored_bytes(type)
+        offset, length = fields.get("offset", "0"), fields.get("length", str(needed))
+        if type.dtype.hasobject or not (
+            offset.isdecimal() and length == str(needed) and int(offset) + needed <= size
+        ):
+            raise InvalidModel(
+                f"tensor {tensor.name!r}, {type}, needs {needed:,} bytes, but the model gives it "
+                f"length {length!r} at offset {offset!r} of {location!r}, which has {size:,}"
+            )
+        if not needed:
+            return np.empty(*type)
+        start, pages = int(offset), self._open(path, size)
+        if needed == type.nbytes and start % type.dtype.alignment == 0:
+            return _mapped(pages, start, type)
+        self._invent(needed, tensor.name)  # many tensors may name the same bytes
+        if needed == type.nbytes:
+            return np.frombuffer(pages, type.dtype, prod(type.shape), start).reshape(type.shape)
+        packed = pages[start : start + needed]
+        return read_tensor(
+            TensorProto(dims=type.shape, data_type=tensor.data_type, raw_data=packed)
+        )
+
+    def _path(self, location: str, name: str) -> Path:
+        path = None
+        if location and not location.startswith("/") and {"\0", "\\"}.isdisjoint(location):
+            path = self._folder and (self._folder / location).resolve()
+            if path is None or (self._folder in path.parents and not path.is_file()):
+                raise InvalidModel(
+                    f"tensor {name!r} is stored in the file {location!r}, which is missing; "
+                    "keep or send it with the model"
+                )
+        if path is None or self._folder not in path.parents:
+            raise InvalidModel(
+                f"the location of the external data of tensor {name!r} must be a relative path "
+                "that stays inside the model's folder"
+            )
+        return path
+
+    def _open(self, path: Path, size: int) -> mmap.mmap:
+        if path not in self._seen:
+            self._seen.add(path)
+            self._invented_bytes -= size
+        if (pages := self._files.get(path)) is None:
+            with path.open("rb") as file:
+                pages = self._files[path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return pages
+
+    def _invent(self, nbytes: int, name: str) -> None:
+        self._invented_bytes += nbytes
+        subject = f"the size in bytes of the weights that must be expanded, up to {name!r},"
+        self._limits.check("max_folded_bytes", self._invented_bytes, subject)
 
 
 def read_tensor(tensor: TensorProto) -> Array:
     """The values of a tensor that is stored in the model itself."""
     if tensor.data_location == TensorProto.EXTERNAL:
-        raise InvalidModel(f"tensor {tensor.name!r} is an attribute, and cannot be external data")
+        raise InvalidModel(f"tensor {tensor.name!r} cannot be external data")
     try:
         return numpy_helper.to_array(tensor)
-    except (ValueError, TypeError, KeyError) as fault:
+    except (ValueError, TypeError, KeyError, OverflowError) as fault:
         raise InvalidModel(
             f"the data of tensor {tensor.name!r} does not suit its shape {list(tensor.dims)} "
             f"and type: {fault}"
         ) from fault
 
 
-def _external(tensor: TensorProto, folder: Path | None, files: dict[str, mmap.mmap]) -> Constant:
-    fields = {entry.key: entry.value for entry in tensor.external_data}
-    location = fields.get("location", "")
-    if location not in files:
-        path = None if folder is None else (folder / location).resolve()
-        if not (path and folder and path.is_relative_to(folder.resolve()) and path.is_file()):
-            raise InvalidModel(
-                f"tensor {tensor.name!r} is stored in the file {location!r}, which is missing; "
-                "send it with the model"
-            )
-        with path.open("rb") as file:
-            files[location] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    type = TensorType(tuple(tensor.dims), helper.tensor_dtype_to_np_dtype(tensor.data_type))
-    return _mapped(files[location], int(fields.get("offset", 0)), type)
+def _stored_bytes(type: TensorType) -> int:
+    return -(-prod(type.shape) * _stored_bits(type.dtype) // 8)
+
+
+@cache
+def _stored_bits(dtype: DType) -> int:
+    """Types of under a byte are packed in a file, and take a byte each in memory."""
+    if is_float(dtype):
+        return int(ml_dtypes.finfo(dtype).bits)
+    return int(ml_dtypes.iinfo(dtype).bits) if is_integer(dtype) else 8 * dtype.itemsize
 
 
 def _mapped(pages: mmap.mmap, offset: int, type: TensorType) -> Constant:

@@ -3,21 +3,32 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from engine.errors import InvalidInput, InvalidModel
-from engine.frontend.model import Model, OnnxNode, Symbol
+from engine.frontend.faults import FAULTS, refusal
+from engine.frontend.marks import marks_for
+from engine.frontend.model import Model, Symbol
+from engine.frontend.parts import Part
 from engine.frontend.stage import Form, Stage, trace_stage
+from engine.frontend.trace import Rules
 from engine.graph import GraphView, view_graph
+from engine.host.binder import KernelFault
 from engine.options import CompileOptions
+from engine.profile import Profile, check_fit, profile_model
 from engine.runtime.cache import Cache, Counters
-from engine.runtime.executable import Executable, form_of
+from engine.runtime.executable import Executable, State, forms_of, owned
 from engine.runtime.requests import Shapes, checked_inputs, checked_shapes
+from engine.runtime.stages import StagedRun
 from simulator.device import Device
 from simulator.program import TensorType
 
 # Stages after the first have a cache of their own, so that shapes which depend on data, and may
-# never come again, cannot push out the shapes that callers send.
+# never come again, cannot push out the shapes that callers send. They are much smaller.
 FIRST_STAGES = 512
-LATER_STAGES = 128
+LATER_STAGES = 1024
+
+Forms = Mapping[Symbol, Form]
 
 
 class RunResult(NamedTuple):
@@ -32,65 +43,100 @@ class CompiledModel:
         self.device = device
         self.options = options
         self.counters = Counters()
+        self._whole = Part.whole(model.graph)
+        self._marks = marks_for(model, options.recompute)
         self._first_stages = Cache[Executable](FIRST_STAGES, self.counters)
         self._later_stages = Cache[Executable](LATER_STAGES, self.counters)
 
     def prepare(self, shapes: Shapes) -> None:
-        with self.device.turn():
-            self.executable(shapes).plan.bind()
+        try:
+            with self.device.turn():
+                executable = self._first_stage(checked_shapes(self.model, shapes))
+                check_fit(self, executable.compiled, shapes)
+                executable.plan.bind()
+        except FAULTS as fault:
+            raise refusal(fault, "compiling the model") from fault
 
     def run(self, inputs: Mapping[str, Any]) -> RunResult:
         state = checked_inputs(self.model, inputs)
-        with self.device.turn():
-            executable = self._first_stage({s: form_of(data) for s, data in state.items()})
-            state, cycles = executable.run(state)
-            while not executable.stage.is_last:
-                forms = {symbol: form_of(data) for symbol, data in state.items()}
-                executable = self._later_stage(executable.stage.waiting, forms)
-                state, more = executable.run(state)
-                cycles += more
-        outputs = {symbol.name: state[symbol] for symbol in self.model.graph.outputs}
+        try:
+            with self.device.turn():
+                outputs, cycles = self._run(state)
+        except KernelFault as fault:
+            known = self.model.signature.inputs_by_name
+            sources = " and ".join(f"input {name!r}" for name in fault.inputs if name in known)
+            raise InvalidInput(f"{fault}; check {sources}" if sources else str(fault)) from fault
+        except FAULTS as fault:
+            raise refusal(fault, "running the model", InvalidInput) from fault
         return RunResult(outputs, cycles, cycles / self.device.target.clock_hz)
 
     def graph(self, shapes: Shapes) -> GraphView:
-        stage = self.executable(shapes).stage
-        named = stage.is_last and all(isinstance(place, int) for place in stage.places.values())
-        names = [symbol.name for symbol in stage.places] if named else []
-        return view_graph(stage.program, names, complete=stage.is_last)
+        executable = self.executable(shapes)
+        stage = executable.stage
+        return view_graph(stage.program, executable.output_names, complete=stage.is_last)
+
+    def profile(self, shapes: Shapes) -> Profile:
+        return profile_model(self, shapes)
 
     def executable(self, shapes: Shapes) -> Executable:
         """The first stage for these shapes. Nothing is run, and no activation is allocated."""
-        with self.device.turn():
-            return self._first_stage(checked_shapes(self.model, shapes))
+        try:
+            with self.device.turn():
+                return self._first_stage(checked_shapes(self.model, shapes))
+        except FAULTS as fault:
+            raise refusal(fault, "compiling the model") from fault
 
     def trace(self, shapes: Shapes, *, fold_all: bool = False) -> Stage:
         """The first stage as it is traced, before any pass."""
         with self.device.turn():
-            return self._trace(self.model.graph.nodes, checked_shapes(self.model, shapes), fold_all)
+            return self._trace_first(checked_shapes(self.model, shapes), fold_all)
 
-    def _first_stage(self, forms: Mapping[Symbol, Form]) -> Executable:
-        nodes = self.model.graph.nodes
-        return self._first_stages.get(tuple(forms.items()), lambda: self._compile(nodes, forms))
+    def _run(self, state: State) -> tuple[dict[str, Any], int]:
+        executable = self._first_stage(forms_of(state))
+        arrays = [data for data in state.values() if isinstance(data, np.ndarray)]
+        if not executable.compiled.estimate.fits:
+            shapes = {
+                symbol.name: array.shape for symbol, array in zip(state, arrays, strict=False)
+            }
+            check_fit(self, executable.compiled, shapes if len(arrays) == len(state) else None)
+        if executable.output_names:
+            outputs, cycles = executable.run(arrays)
+            return dict(zip(executable.output_names, outputs, strict=True)), cycles
+        run = StagedRun(self._later_stage)
+        state = run.finish(executable, state)
+        return {symbol.name: owned(state[symbol]) for symbol in self._whole.results}, run.cycles
 
-    def _later_stage(self, nodes: tuple[OnnxNode, ...], forms: Mapping[Symbol, Form]) -> Executable:
-        return self._later_stages.get((nodes, *forms.items()), lambda: self._compile(nodes, forms))
+    def _first_stage(self, forms: Forms) -> Executable:
+        return self._first_stages.get(
+            tuple(forms.items()),
+            lambda: Executable(self._trace_first(forms, False), self.device, self.options),
+        )
 
-    def _compile(self, nodes: tuple[OnnxNode, ...], forms: Mapping[Symbol, Form]) -> Executable:
-        return Executable(self._trace(nodes, forms, False), self.device, self.options)
+    def _later_stage(self, part: Part, forms: Forms) -> Executable:
+        def compile() -> Executable:
+            try:
+                stage = trace_stage(part, forms, self._rules(None, False), whole=False)
+            except InvalidModel as fault:
+                raise InvalidInput(f"the model cannot run on these inputs: {fault}") from fault
+            return Executable(stage, self.device, self.options)
 
-    def _trace(
-        self, nodes: tuple[OnnxNode, ...], forms: Mapping[Symbol, Form], fold_all: bool
-    ) -> Stage:
-        model = self.model
+        executable = self._later_stages.get((part, *forms.items()), compile)
+        check_fit(self, executable.compiled, None)
+        return executable
+
+    def _trace_first(self, forms: Forms, fold_all: bool) -> Stage:
         try:
-            return trace_stage(nodes, model.graph.outputs, forms, model.limits, fold_all=fold_all)
+            return trace_stage(self._whole, forms, self._rules(forms, fold_all))
         except InvalidModel as fault:
-            if model.signature.is_static and nodes is model.graph.nodes:
+            if self.model.signature.is_static:
                 raise
             raise InvalidInput(f"the model cannot run on {_described(forms)}: {fault}") from fault
 
+    def _rules(self, inputs: Forms | None, fold_all: bool) -> Rules:
+        return Rules(self.model.limits, self._marks(inputs), fold_all)
 
-def _described(forms: Mapping[Symbol, Form]) -> str:
+
+def _described(forms: Forms) -> str:
     shapes = {s.name: form.shape for s, form in forms.items() if isinstance(form, TensorType)}
     listed = ", ".join(f"{name!r} of shape {list(shape)}" for name, shape in shapes.items())
     empty = any(shape[:1] == (0,) for shape in shapes.values())

@@ -6,6 +6,7 @@ from typing import Any
 from engine.dataflow import DataFlow
 from engine.frontend.load import ModelSource, load_model
 from engine.options import CompileOptions
+from engine.profile import Profile
 from engine.runtime.compiled import CompiledModel
 from engine.runtime.requests import Shapes
 from engine.runtime.steps import run_step
@@ -30,6 +31,10 @@ class InferenceSession:
     def prepare(self, shapes: Shapes | None = None) -> None:
         """Compile for one batch of these shapes now, and not in the first run."""
         self._compiled.prepare(shapes or {})
+
+    def profile(self, shapes: Shapes | None = None) -> Profile:
+        """Estimated cycles and memory for one batch. It answers whether or not the model fits."""
+        return self._compiled.profile(shapes or {})
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Run one step. The arrays that come back are the caller's."""
