@@ -1,1 +1,3 @@
-"""The HTTP service and the command line. Every module here is private."""
+"""HTTP and the command line. Every name in this package is private."""
+
+VERSION = "0.1.0"

@@ -1,0 +1,44 @@
+"""The `ipuserve` command."""
+
+from typing import Annotated
+
+import typer
+
+from app import VERSION
+from app.commands.serve import serve
+
+cli = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+cli.command()(serve)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"ipuserve {VERSION}")
+        raise typer.Exit
+
+
+@cli.callback()
+def ipuserve(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Serve ONNX models on simulated Graphcore IPUs, with Triton's protocol.
+
+    \b
+    Examples:
+      ipuserve serve
+      curl -T model.onnx http://127.0.0.1:8000/v2/models/mine
+      ipuserve profile model.onnx --shape input_ids:1,128
+    """
+
+
+def main() -> None:
+    cli(prog_name="ipuserve")

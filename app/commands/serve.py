@@ -1,0 +1,152 @@
+"""`ipuserve serve`."""
+
+import errno
+import inspect
+import json
+import os
+import signal
+import socket
+from typing import Annotated, Any, NoReturn
+
+import typer
+import uvicorn
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from app import VERSION
+from app.logs import log, log_to_stderr
+from app.main import create_app
+from app.protocol.schemas import EXAMPLE_REQUEST
+from app.repository import example
+from app.repository.store import Store
+from app.settings import Settings, flag
+from simulator.errors import DeviceError
+from simulator.target import find_target
+
+BACKLOG = 2048
+
+
+def serve(**flags: Any) -> None:
+    """Serve the models of a repository over HTTP.
+
+    Every flag is also an environment variable: --max-batch is IPUSERVE_MAX_BATCH.
+
+    \b
+    Examples:
+      ipuserve serve
+      ipuserve serve --repository /srv/triton-models --devices 2
+      ipuserve serve --host 0.0.0.0 --api-key-file api.keys --admin-key-file admin.keys
+    """
+    settings = _read_settings({name: value for name, value in flags.items() if value is not None})
+    log_to_stderr(settings.log_level)
+    with _listen(settings) as listener:
+        _prepare_repository(settings)
+        config = uvicorn.Config(
+            create_app(settings),
+            lifespan="on",
+            ws="none",
+            backlog=BACKLOG,
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            date_header=False,
+        )
+        # Once it has drained, uvicorn raises the signal again. A stop that was asked for is clean.
+        for stop in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(stop, signal.SIG_IGN)
+        server = _Server(config, _greeting(settings, listener.getsockname()[1]))
+        server.run([listener])
+    if not server.started:
+        _fail("the server could not start; the log above says why")
+
+
+def _option(name: str, field: FieldInfo) -> inspect.Parameter:
+    """A setting as a flag. Its default stays None, so that the environment can have its say."""
+    shown = "" if field.default in (None, "", False) else f"  [default: {field.default}]"
+    option = typer.Option(flag(name), help=f"{field.description}{shown}", show_default=False)
+    annotation: Any = field.annotation
+    if name.endswith("_file"):
+        annotation = str
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[annotation, option]
+    )
+
+
+_OPTIONS = [_option(name, field) for name, field in Settings.model_fields.items()]
+serve.__signature__ = inspect.Signature(_OPTIONS)  # type: ignore[attr-defined]
+serve.__annotations__ = {option.name: option.annotation for option in _OPTIONS}
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, greeting: str) -> None:
+        super().__init__(config)
+        self._greeting = greeting
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        if self.started:
+            typer.echo(self._greeting)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        log.info("stopping, once accepted requests have finished")
+        await super().shutdown(sockets)
+
+
+def _read_settings(flags: dict[str, Any]) -> Settings:
+    try:
+        settings = Settings(**flags)
+        find_target(settings.target, settings.ipus, settings.tiles_per_ipu)
+    except ValidationError as error:
+        _fail("; ".join(f"{flag(str(f['loc'][0]))}: {f['msg']}" for f in error.errors()))
+    except DeviceError as error:
+        _fail(str(error))
+    return settings
+
+
+def _listen(settings: Settings) -> socket.socket:
+    """Before any model loads, so that a busy port is reported at once."""
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        return socket.create_server((settings.host, settings.port), family=family, backlog=BACKLOG)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            _fail(f"port {settings.port} is already in use; choose another with --port")
+        _fail(f"cannot listen on {settings.host} port {settings.port}: {error.strerror}")
+
+
+def _prepare_repository(settings: Settings) -> None:
+    folder = settings.repository
+    try:
+        if not folder.is_dir():
+            folder.mkdir(parents=True)
+            if "repository" not in settings.model_fields_set:
+                example.add_example(Store(settings))
+        next(folder.iterdir(), None)
+    except OSError as error:
+        _fail(f"cannot use the folder {folder}: {error.strerror}; choose another with --repository")
+    if not os.access(folder, os.W_OK):
+        log.warning("the repository is read-only: uploads, deletes and new sessions are refused")
+
+
+def _greeting(settings: Settings, port: int) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    has_key = any(
+        (settings.api_key, settings.api_key_file, settings.admin_key, settings.admin_key_file)
+    )
+    curl = 'curl -H "Authorization: Bearer $KEY"' if has_key else "curl"
+    lines = [
+        f"ipuserve {VERSION} is ready at {url} (the console; the API is described at /docs)",
+        f"Models are kept in {settings.repository.absolute()}. Try:",
+        f"  {curl} -T model.onnx {url}/v2/models/mine",
+    ]
+    if (settings.repository / example.NAME).is_dir():
+        body = json.dumps(EXAMPLE_REQUEST, separators=(",", ":"))
+        lines.insert(2, f"  {curl} {url}/v2/models/{example.NAME}/infer -d '{body}'")
+    return "\n".join(lines)
+
+
+def _fail(message: str) -> NoReturn:
+    typer.echo(f"ipuserve: {message}", err=True)
+    raise typer.Exit(1)

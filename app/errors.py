@@ -1,0 +1,104 @@
+"""The faults that arise outside the engine, and the HTTP answer that every fault earns."""
+
+import errno
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import orjson
+from fastapi.exceptions import RequestValidationError
+from pydantic import ValidationError
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from engine.errors import Refusal, Unavailable
+
+MAX_MESSAGE = 8000  # characters; a message may quote what the caller sent
+
+
+class Unauthorized(Refusal):
+    """The key is missing or wrong."""
+
+
+class Forbidden(Refusal):
+    """The caller, or the page it came from, may not do this."""
+
+
+class NotFound(Refusal):
+    """There is no such model, version or session."""
+
+
+class Stalled(Refusal):
+    """The body stopped arriving."""
+
+
+class Conflict(Refusal):
+    """The repository's state forbids the change."""
+
+
+class TooLarge(Refusal):
+    """The body is over its limit."""
+
+
+class UnknownEncoding(Refusal):
+    """The body is compressed in a way that is not supported."""
+
+
+class NotReady(Unavailable):
+    """The model exists, but is unloaded or failed to load."""
+
+
+class Disconnected(Refusal):
+    """The client left before its answer, so the status is only for the log."""
+
+
+_STATUSES: dict[type[Exception], int] = {
+    Unauthorized: 401,
+    Forbidden: 403,
+    NotFound: 404,
+    Stalled: 408,
+    Conflict: 409,
+    TooLarge: 413,
+    UnknownEncoding: 415,
+    Disconnected: 499,
+    Refusal: 400,
+    Unavailable: 503,
+}
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    503: {"Retry-After": "1"},
+}
+
+
+def error_response(error: Exception) -> Response:
+    status, message = _explain(error)
+    headers = error.headers if isinstance(error, HTTPException) else _HEADERS.get(status)
+    text = message[:MAX_MESSAGE].encode(errors="backslashreplace").decode()
+    return Response(orjson.dumps({"error": text}), status, headers, "application/json")
+
+
+def _explain(error: Exception) -> tuple[int, str]:
+    for kind, status in _STATUSES.items():
+        if isinstance(error, kind):
+            return status, str(error)
+    match error:
+        case HTTPException(status_code=404):
+            return 404, "there is no such route; /docs lists them"
+        case HTTPException():
+            return error.status_code, error.detail.lower()
+        case RequestValidationError():
+            return 400, describe_invalid(error.errors())
+        case OSError(errno=errno.ENOSPC | errno.EDQUOT | errno.EFBIG):
+            return 507, f"the server could not store it ({error.strerror}); nothing was changed"
+    return 500, "internal error; the server's log has the details under this X-Request-Id"
+
+
+def describe_invalid(faults: Iterable[Mapping[str, Any]]) -> str:
+    """Pydantic's findings as one line."""
+    return "; ".join(
+        f"{'.'.join(map(str, fault['loc'])) or 'the body'}: {fault['msg']}" for fault in faults
+    )
+
+
+def as_refusal(error: ValidationError) -> Refusal:
+    return Refusal(describe_invalid(error.errors()))

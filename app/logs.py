@@ -1,0 +1,33 @@
+"""One line of JSON for each event. The message names the event, and `extra` gives its fields."""
+
+import json
+import logging
+from contextvars import ContextVar
+from datetime import UTC, datetime
+
+log = logging.getLogger("ipuserve")
+request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
+
+_STANDARD = {*vars(logging.makeLogRecord({})), "message", "color_message"}
+
+
+class JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "event": record.getMessage(),
+            "request_id": request_id.get(),
+            **{key: value for key, value in vars(record).items() if key not in _STANDARD},
+        }
+        if record.exc_info:
+            line["traceback"] = self.formatException(record.exc_info)
+        return json.dumps({k: v for k, v in line.items() if v is not None}, default=str)
+
+
+def log_to_stderr(level: str) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(JsonFormatter())
+    logging.basicConfig(handlers=[handler], level=logging.WARNING)
+    logging.captureWarnings(True)
+    log.setLevel(level.upper())

@@ -1,0 +1,79 @@
+"""Puts the server together."""
+
+import gc
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from fastapi import Depends, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.security import HTTPBearer
+from starlette.exceptions import HTTPException
+
+from app import VERSION
+from app.access import Access
+from app.bodies import Bodies
+from app.errors import error_response
+from app.gate import Gate
+from app.protocol.schemas import Error
+from app.repository.registry import Registry
+from app.repository.sessions import Sessions
+from app.repository.store import Store
+from app.routes import inference, inspection, models, repository, server, sessions
+from app.routes.dependencies import MODEL_PREFIXES, Services
+from app.settings import Settings
+from engine.pool import Pool
+
+ROUTERS = [server.router, repository.router, sessions.router]
+MODEL_ROUTERS = [inference.router, models.router, repository.model_router, inspection.router]
+
+_ERRORS: dict[int | str, dict[str, Any]] = {
+    "4XX": {"model": Error, "description": "The request is at fault."},
+    503: {"model": Error, "description": "Overloaded, timed out or not ready."},
+}
+
+
+def create_app(settings: Settings) -> FastAPI:
+    """The app's lifespan starts the devices and loads the repository; its end drains them."""
+    access = Access(settings)
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        settings.repository.mkdir(parents=True, exist_ok=True)
+        pool, store = Pool(settings.for_pool()), Store(settings)
+        registry, open_sessions = Registry(store, pool, settings), Sessions(store, pool, settings)
+        app.state.services = Services(
+            settings, access, Bodies(settings), pool, store, registry, open_sessions
+        )
+        await pool.start()
+        try:
+            await registry.open()
+            gc.freeze()  # so that collections need not walk all that the imports made
+            yield
+        finally:
+            await pool.close()
+            registry.close()
+
+    app = FastAPI(
+        title="ipuserve",
+        version=VERSION,
+        summary="ONNX models on simulated IPUs, with the Open Inference Protocol.",
+        lifespan=lifespan,
+        redirect_slashes=False,
+        redoc_url=None,
+        responses=_ERRORS,
+        # The gate checks the key; this gives /docs a box to type it in.
+        dependencies=[Depends(HTTPBearer(auto_error=False))],
+        exception_handlers=dict.fromkeys((HTTPException, RequestValidationError), _answer_fault),
+    )
+    app.add_middleware(Gate, access=access, shortcuts=inference.SHORTCUTS)
+    for router in ROUTERS:
+        app.include_router(router)
+    for prefix, parameters in MODEL_PREFIXES.items():
+        for router in MODEL_ROUTERS:
+            app.include_router(router, prefix=prefix, dependencies=parameters)
+    return app
+
+
+async def _answer_fault(request: Request, error: Exception) -> Response:
+    return error_response(error)

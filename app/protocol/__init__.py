@@ -1,0 +1,1 @@
+"""The Open Inference Protocol: bytes to arrays and back. Nothing here touches the network."""

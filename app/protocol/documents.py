@@ -1,0 +1,44 @@
+"""JSON as the protocol's clients write it: perhaps with a byte-order mark, NaN or Infinity."""
+
+import codecs
+import re
+from typing import Any
+
+import numpy as np
+import orjson
+
+from app.settings import Settings
+from engine.errors import InvalidInput, LimitExceeded
+
+# The closing quote is optional so that a string which never ends is scanned only once.
+_STRING = rb'"(?:[^"\\]++|\\.)*+"?'
+_STRINGS = re.compile(_STRING, re.DOTALL)
+_STRING_OR_BARE_WORD = re.compile(_STRING + rb"|(NaN|-?Infinity)", re.DOTALL)
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
+
+
+def parse_object(text: bytes, settings: Settings) -> dict[str, Any]:
+    text = text.removeprefix(codecs.BOM_UTF8)
+    if text.count(b"[") + text.count(b"{") > settings.max_json_depth:
+        steps = np.frombuffer(_STRINGS.sub(b"", text).translate(_STEPS, _NOT_BRACKETS), np.int8)
+        if (depth := steps.cumsum(dtype=np.int32).max(initial=0)) > settings.max_json_depth:
+            subject = f"the JSON's depth of {depth:,}"
+            raise LimitExceeded(settings.over_limit("max_json_depth", subject))
+    if b"NaN" in text or b"Infinity" in text:
+        text = _STRING_OR_BARE_WORD.sub(
+            lambda word: b'"%s"' % word[1] if word[1] else word[0], text
+        )
+    try:
+        document = orjson.loads(text)
+    except orjson.JSONDecodeError as error:
+        raise InvalidInput(f"the body is not valid JSON in UTF-8: {error}") from error
+    if not isinstance(document, dict):
+        raise InvalidInput(f"the body must be a JSON object, got {quote(document)}")
+    return document
+
+
+def quote(value: object) -> str:
+    """The start of a JSON value, for a message."""
+    text = orjson.dumps(value).decode()
+    return text if len(text) <= 60 else text[:57] + "..."

@@ -1,0 +1,72 @@
+"""A reply's arrays, turned into the body that the request asked for."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+import orjson
+
+from app.protocol.interface import Interface
+from app.protocol.request import InferenceRequest
+from app.protocol.tensors import to_binary, to_json
+from engine.datatypes import datatype_name
+from engine.pool import Reply
+from simulator.dtypes import STRING, Array
+
+
+def encode_response(
+    request: InferenceRequest, reply: Reply, model: Interface
+) -> tuple[bytes, int | None]:
+    """The body, and the length of its JSON if binary tensors follow that."""
+    outputs, blobs = [], []
+    for name, wanted in request.outputs.items():
+        array = reply.outputs[name]
+        parameters: dict[str, Any] = {}
+        if name in model.output_reshapes:
+            array = model.output_reshapes[name].apply(name, array)
+        class_labels = model.outputs[name].class_labels
+        if wanted.classes:
+            labels = model.labels.get(name) or class_labels or ()
+            array = top_classes(array, wanted.classes, labels, batched=model.max_batch_size > 0)
+        elif class_labels:
+            parameters["class_labels"] = class_labels
+        entry = {"name": name, "datatype": datatype_name(array.dtype), "shape": array.shape}
+        if wanted.binary:
+            blobs.append(to_binary(array))
+            parameters["binary_data_size"] = len(blobs[-1])
+        else:
+            entry["data"] = to_json(name, array)
+        if parameters:
+            entry["parameters"] = parameters
+        outputs.append(entry)
+
+    document: dict[str, Any] = {"model_name": model.name, "model_version": model.version}
+    if request.id:
+        document["id"] = request.id
+    document["parameters"] = {
+        "ipu_cycles": reply.ipu_cycles,
+        "ipu_seconds": reply.ipu_seconds,
+        "batch_size": reply.batch_size,
+    }
+    document["outputs"] = outputs
+    text = orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY)
+    return (b"".join([text, *blobs]), len(text)) if blobs else (text, None)
+
+
+def top_classes(scores: Array, count: int, labels: Sequence[object], *, batched: bool) -> Array:
+    """Triton's `value:index:label` strings, largest first. Ties go to the lower index."""
+    batch = scores.shape[:1] if batched else ()
+    rows = scores.reshape(prod(batch), prod(scores.shape[len(batch) :]))
+    is_whole = rows.dtype.kind in "iu"
+    rows = rows if is_whole else rows.astype(np.float64)
+    # Inverting reverses the order of integers without overflow; negating leaves NaN last.
+    best = np.argsort(~rows if is_whole else -rows, axis=1, kind="stable")[:, :count]
+
+    def describe(value: float, index: int) -> str:
+        text = f"{value}:{index}" if is_whole else f"{value:f}:{index}"
+        return f"{text}:{labels[index]}" if index < len(labels) and labels[index] != "" else text
+
+    values = np.take_along_axis(rows, best, axis=1)
+    classes = list(map(describe, values.ravel().tolist(), best.ravel().tolist()))
+    return np.array(classes, STRING).reshape(*batch, best.shape[1])

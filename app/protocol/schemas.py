@@ -1,0 +1,197 @@
+"""The bodies, as /docs shows them. Inference is decoded without them, for speed."""
+
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from engine.batching.verdict import Verdict
+from engine.options import CompileOptions, Partials, Precision, Recompute
+from engine.pool import DeviceStatus
+
+Parameters = dict[str, Any]
+State = Literal["READY", "UNAVAILABLE"]
+
+EXAMPLE_REQUEST: dict[str, Any] = {
+    "inputs": [
+        {"name": "a", "datatype": "FP32", "shape": [2], "data": [1, 3]},
+        {"name": "b", "datatype": "FP32", "shape": [2], "data": [3, 5]},
+    ]
+}
+
+
+class Error(BaseModel):
+    error: str
+
+
+class ServerMetadata(BaseModel):
+    name: str
+    version: str
+    extensions: list[str]
+
+
+class Devices(BaseModel):
+    devices: list[DeviceStatus]
+
+
+class TensorMetadata(BaseModel):
+    name: str
+    datatype: str = Field(examples=["FP32"])
+    shape: list[int] = Field(description="In metadata, -1 is any size.")
+    optional: bool = False
+    parameters: Parameters = {}
+
+
+class ModelMetadata(BaseModel):
+    name: str
+    versions: list[str]
+    platform: str
+    inputs: list[TensorMetadata]
+    outputs: list[TensorMetadata]
+
+
+class Uploaded(ModelMetadata):
+    version: str
+
+
+class Deleted(BaseModel):
+    name: str
+    versions: list[str]
+
+
+class VersionState(BaseModel):
+    version: str
+    state: State
+    reason: str
+    batched: bool = Field(False, description="Whether concurrent requests are merged.")
+    batching: Verdict | None = None
+
+
+class ModelState(BaseModel):
+    name: str
+    versions: list[str] = Field(description="Those that serve.")
+    state: State
+    reason: str
+    details: list[VersionState]
+
+
+class Models(BaseModel):
+    models: list[ModelState]
+
+
+class IndexRequest(BaseModel):
+    ready: bool = False
+
+
+class IndexEntry(BaseModel):
+    name: str
+    version: str
+    state: State
+    reason: str
+
+
+class LoadRequest(BaseModel):
+    parameters: dict[str, str] = Field(
+        {}, description="`config` is JSON in a string; `file:1/model.onnx` and the like are base64."
+    )
+
+
+class Tensor(BaseModel):
+    name: str
+    datatype: str
+    shape: list[Annotated[int, Field(ge=0)]]
+    parameters: Parameters = {}
+    data: list[Any] = Field([], description="Row-major, flat or nested. Absent when binary.")
+
+
+class RequestedOutput(BaseModel):
+    name: str
+    parameters: Parameters = Field({}, description="`binary_data`, `classification`.")
+
+
+class InferenceRequest(BaseModel):
+    model_config = ConfigDict(json_schema_extra={"examples": [EXAMPLE_REQUEST]})
+
+    id: str = ""
+    parameters: Parameters = Field(
+        {}, description="`priority`, `timeout` in microseconds, `binary_data_output`."
+    )
+    inputs: list[Tensor]
+    outputs: list[RequestedOutput] = []
+
+
+class RunFigures(BaseModel):
+    """Of the whole run that served the request. Cycles and seconds are estimates."""
+
+    ipu_cycles: int
+    ipu_seconds: float
+    batch_size: int
+
+
+class InferenceResponse(BaseModel):
+    model_name: str
+    model_version: str
+    id: str = ""
+    parameters: RunFigures
+    outputs: list[Tensor]
+
+
+class OptionChanges(BaseModel):
+    """Compile options. One that is left out keeps its stored value, or else its default."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    optimize: bool | None = None
+    recompute: Recompute | None = None
+    precision: Precision | None = None
+    partials: Partials | None = None
+    enforce_memory: bool | None = None
+
+    def applied_to(self, options: CompileOptions) -> CompileOptions:
+        changes = self.model_dump(include=set(OptionChanges.model_fields), exclude_none=True)
+        return replace(options, **changes)
+
+
+class SessionRequest(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        coerce_numbers_to_str=True,
+        json_schema_extra={
+            "examples": [{"model": "add", "batches_per_step": 4, "anchors": {"sum": "EveryN:2"}}]
+        },
+    )
+
+    model: str
+    version: str | None = None
+    batches_per_step: int = Field(1, strict=True, lt=2**31)
+    anchors: dict[str, str] = Field({}, description="`All`, `Final`, `Sum` or `EveryN:<n>`.")
+    options: OptionChanges = OptionChanges()
+
+
+class Session(BaseModel):
+    id: str
+    model: str
+    version: str
+    batches_per_step: int
+    anchors: dict[str, str]
+    options: CompileOptions
+    inputs: list[TensorMetadata]
+    outputs: list[TensorMetadata]
+
+
+def json_body(schema: type[BaseModel], *, required: bool = True) -> dict[str, Any]:
+    """Documents a body that its route reads itself, since clients send any Content-Type."""
+    document = schema.model_json_schema()
+    definitions = document.pop("$defs", {})
+
+    def inlined(node: Any) -> Any:
+        if isinstance(node, list):
+            return list(map(inlined, node))
+        if not isinstance(node, dict):
+            return node
+        if "$ref" in node:
+            return inlined(definitions[node["$ref"].rpartition("/")[2]])
+        return {key: inlined(value) for key, value in node.items()}
+
+    content = {"application/json": {"schema": inlined(document)}}
+    return {"requestBody": {"required": required, "content": content}}

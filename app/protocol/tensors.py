@@ -1,0 +1,144 @@
+"""One tensor's elements, to and from JSON and the binary form. Arrays here are flat."""
+
+import math
+import struct
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import orjson
+
+from app.protocol.documents import quote
+from engine.datatypes import DTYPES, datatype_name
+from engine.errors import InvalidInput
+from engine.signature import TensorSpec
+from simulator.dtypes import STRING, Array
+
+_LENGTH = struct.Struct("<I")
+_NUMBERS = {int, float}
+_NOT_FINITE = {"nan", "inf", "-inf", "infinity", "-infinity"}
+_EXACT_FLOATS = 2**53
+
+
+def from_json(spec: TensorSpec, data: Any, count: int) -> Array:
+    """`data` is flat or nested. No value is wrapped, truncated or turned into infinity."""
+    values = data if type(data) is list else [data]
+    while (types := set(map(type, values))) == {list}:
+        values = list(chain.from_iterable(values))
+    if list in types:
+        raise InvalidInput(f"input {spec.name!r} has lists and values side by side in its data")
+    if len(values) != count:
+        raise InvalidInput(
+            f"input {spec.name!r} has {len(values):,} elements, but its shape needs {count:,}"
+        )
+    dtype = spec.dtype
+    if dtype.kind not in "fiubO" and dtype != DTYPES["BF16"]:
+        raise InvalidInput(f"input {spec.name!r} is {datatype_name(dtype)}; send it as binary data")
+    plain, suits = _ELEMENTS.get(dtype.kind, _ELEMENTS["f"])
+    if not types <= plain:
+        for at, value in enumerate(values):
+            if not suits(value):
+                raise InvalidInput(
+                    f"input {spec.name!r} is {datatype_name(dtype)}, "
+                    f"but element {at} is {quote(value)}"
+                )
+        if dtype.kind in "iu":
+            values = list(map(int, values))
+    try:
+        with np.errstate(over="raise"):
+            if dtype.kind == "V":
+                return np.array(values, np.float32).astype(dtype)
+            return np.array(values, dtype)
+    except (OverflowError, FloatingPointError):
+        bounds = np.iinfo(dtype) if dtype.kind in "iu" else np.finfo(np.promote_types(dtype, "f2"))
+        low, high = int(bounds.min), int(bounds.max)
+        worst = max(
+            (x for x in values if type(x) in _NUMBERS), key=lambda x: max(low - x, x - high)
+        )
+        raise InvalidInput(
+            f"input {spec.name!r} holds {worst}, which is out of range for "
+            f"{datatype_name(dtype)} ({bounds.min} to {bounds.max})"
+        ) from None
+
+
+def _is_real(value: Any) -> bool:
+    """The kserve client writes NaN as null."""
+    is_word = type(value) is str and value.lower() in _NOT_FINITE
+    return type(value) in _NUMBERS or value is None or is_word
+
+
+def _is_whole(value: Any) -> bool:
+    is_exact = type(value) is float and value.is_integer() and abs(value) <= _EXACT_FLOATS
+    return type(value) is int or is_exact
+
+
+# For each kind of dtype: the types that need no second look, and the test for any others.
+_ELEMENTS: dict[str, tuple[set[Any], Any]] = {
+    "f": (_NUMBERS, _is_real),
+    "i": ({int}, _is_whole),
+    "u": ({int}, _is_whole),
+    "b": ({bool}, lambda value: value in (0, 1)),
+    "O": ({str}, lambda value: type(value) is str),
+}
+
+
+def from_binary(spec: TensorSpec, data: memoryview, count: int) -> Array:
+    """Numbers are a view of `data`, not a copy."""
+    if spec.dtype == STRING:
+        return _split_strings(spec, data, count)
+    if len(data) != count * spec.dtype.itemsize:
+        raise InvalidInput(
+            f"input {spec.name!r} has {len(data):,} bytes, but {count:,} elements of "
+            f"{datatype_name(spec.dtype)} need {count * spec.dtype.itemsize:,}"
+        )
+    if spec.dtype.kind == "b":
+        return np.not_equal(np.frombuffer(data, np.uint8), 0)
+    return np.frombuffer(data, spec.dtype)
+
+
+def _split_strings(spec: TensorSpec, data: memoryview, count: int) -> Array:
+    strings: list[str] = []
+    end = 0
+    while len(strings) < count and end + _LENGTH.size <= len(data):
+        start = end + _LENGTH.size
+        end = start + _LENGTH.unpack_from(data, end)[0]
+        strings.append(as_text(data[start:end]))
+    if len(strings) != count or end != len(data):
+        raise InvalidInput(
+            f"the {len(data):,} bytes of input {spec.name!r} are not {count:,} strings, "
+            "each after its length in four bytes"
+        )
+    return np.array(strings, STRING)
+
+
+def as_text(data: memoryview) -> str:
+    """Bytes that are not UTF-8 come out of `to_binary` as they went in."""
+    return str(data, "utf-8", "surrogateescape")
+
+
+def to_binary(array: Array) -> bytes:
+    if array.dtype != STRING:
+        return array.tobytes()
+    strings = (text.encode(errors="surrogateescape") for text in array.flat)
+    return b"".join(_LENGTH.pack(len(string)) + string for string in strings)
+
+
+def to_json(name: str, array: Array) -> orjson.Fragment:
+    """JSON has no NaN or infinity, so they become strings that numpy and JavaScript read back."""
+    flat = array.ravel()
+    if flat.dtype.kind == "V":  # the narrow types that numpy itself lacks
+        flat = flat.astype(np.float32)
+    try:
+        plain = flat.tolist() if flat.dtype == STRING else flat
+        text = orjson.dumps(plain, option=orjson.OPT_SERIALIZE_NUMPY)
+    except orjson.JSONEncodeError:
+        raise InvalidInput(
+            f"output {name!r} holds values that JSON cannot carry; ask for it with binary_data"
+        ) from None
+    if flat.dtype.kind == "f" and b"null" in text:
+        text = orjson.dumps([x if math.isfinite(x) else _spell(x) for x in flat.tolist()])
+    return orjson.Fragment(text)
+
+
+def _spell(value: float) -> str:
+    return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"

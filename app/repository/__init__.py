@@ -1,0 +1,1 @@
+"""The models and sessions: on disk, and loaded into the pool."""

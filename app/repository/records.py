@@ -1,0 +1,84 @@
+"""What the repository holds besides Triton's layout. Every later release must read these."""
+
+import os
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import BaseModel, ValidationError
+
+from app.errors import describe_invalid
+from engine.dataflow import AnchorReturnType, DataFlow
+from engine.errors import InvalidModel, InvalidOption
+from engine.options import CompileOptions
+
+
+class Record(BaseModel):
+    format: Literal[1] = 1
+
+    @classmethod
+    def read(cls, path: Path) -> Self | None:
+        try:
+            return cls.model_validate_json(path.read_bytes())
+        except FileNotFoundError:
+            return None
+        except ValidationError as error:
+            faults = describe_invalid(error.errors())
+            raise InvalidModel(f"{path.name} is damaged or of a later release: {faults}") from error
+
+    def write(self, path: Path) -> None:
+        """A crash leaves the old content or the new. Writers of one path must take turns."""
+        draft = path.with_name(f".{path.name}.draft")
+        try:
+            draft.write_text(self.model_dump_json(indent=2) + "\n", "utf-8")
+            flush(draft)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+        flush(path.parent)
+
+
+class VersionRecord(Record):
+    """Marks a version as uploaded."""
+
+    options: CompileOptions
+    digest: str  # of the files' names and contents
+
+
+class ModelRecord(Record):
+    """Outlives its model, so that a number is never given twice."""
+
+    last_version: int
+
+
+class SessionRecord(Record):
+    model: str
+    version: str
+    batches_per_step: int
+    anchors: dict[str, str]
+    options: CompileOptions
+
+    @property
+    def dataflow(self) -> DataFlow:
+        anchors = {name: _parse_anchor(name, text) for name, text in self.anchors.items()}
+        return DataFlow(self.batches_per_step, anchors)
+
+
+def _parse_anchor(name: str, text: str) -> AnchorReturnType:
+    kind, colon, period = text.partition(":")
+    try:
+        count = int(period) if colon else None
+    except ValueError:
+        raise InvalidOption(f"anchor {name!r} is {text!r}; write a period as EveryN:2") from None
+    try:
+        return AnchorReturnType(kind.strip(), count)
+    except InvalidOption as error:
+        raise InvalidOption(f"anchor {name!r}: {error}") from error
+
+
+def flush(path: Path) -> None:
+    """Put a file's content, or a folder's list of names, on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

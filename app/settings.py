@@ -1,0 +1,92 @@
+"""Every setting of the server. Each field is a flag of `serve` and an environment variable."""
+
+from dataclasses import fields
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, FilePath
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from engine.limits import Limits
+from engine.pool import PoolSettings
+from simulator.target import TARGETS
+
+MIB, GIB = 1 << 20, 1 << 30
+_POOL = PoolSettings()
+
+
+def _positive(default: float | None, description: str) -> Any:
+    return Field(default, gt=0, description=description)
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="IPUSERVE_", env_ignore_empty=True, frozen=True)
+
+    host: str = Field("127.0.0.1", description="The address to listen on.")
+    port: int = Field(8000, ge=0, le=65535, description="The port; 0 takes any free one.")
+    repository: Path = Field(Path("models"), description="The folder of models.")
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"],
+        Field(description="With debug, reads and inferences that succeed are logged too."),
+    ] = "info"
+
+    devices: int | None = _positive(None, "Worker processes. Default: one a core, at most four.")
+    threads_per_device: int = _positive(_POOL.threads_per_device, "Threads in each worker.")
+    target: str = Field(_POOL.target, description=f"The chip: {', '.join(TARGETS)}.")
+    ipus: int = _positive(_POOL.ipus, "Chips in each device.")
+    tiles_per_ipu: int | None = _positive(None, "Tiles of each chip. Default: all.")
+    max_batch: int = _positive(_POOL.max_batch, "Rows in a merged batch; 1 turns merging off.")
+
+    api_key: str | None = Field(
+        None, min_length=1, repr=False, description="The bearer token for inference and reading."
+    )
+    api_key_file: FilePath | None = Field(None, description="A file of API keys, one a line.")
+    admin_key: str | None = Field(
+        None, min_length=1, repr=False, description="The token for upload, delete, load and unload."
+    )
+    admin_key_file: FilePath | None = Field(None, description="A file of admin keys, one a line.")
+    allow_open_admin: bool = Field(
+        False, description="Allow management with no admin key beyond loopback."
+    )
+    allowed_hosts: str = Field(
+        "", description="More names for the Host and Origin headers, with commas between."
+    )
+
+    max_request_bytes: int = _positive(256 * MIB, "An inference's body, decompressed too.")
+    max_upload_bytes: int = _positive(16 * GIB, "An upload's body, decompressed too.")
+    max_upload_files: int = _positive(4096, "Files in one upload or load.")
+    max_load_bytes: int = _positive(GIB, "A load's body, whose files are in base64.")
+    max_buffered_bytes: int = _positive(2 * GIB, "All the bodies that are in memory at once.")
+    max_json_depth: int = _positive(64, "Nesting of a JSON body.")
+    read_timeout: float = _positive(60.0, "Seconds for which a body may stall.")
+    max_models: int = _positive(1000, "Models, beyond which no new name is taken.")
+    max_versions: int = _positive(1000, "Versions of one model.")
+    max_repository_bytes: int | None = _positive(None, "The repository's size. Default: the disk.")
+    max_sessions: int = _positive(256, "Sessions.")
+    max_warmup_runs: int = _positive(1000, "Runs that a config's model_warmup may ask for.")
+    max_queue: int = _positive(_POOL.max_queue, "Requests that wait for one model.")
+    run_timeout: float = _positive(_POOL.run_timeout, "Seconds for one run.")
+    compile_timeout: float = _positive(_POOL.compile_timeout, "Seconds for one compile.")
+    worker_memory_bytes: int | None = _positive(None, "Memory of a worker. Default: the host's.")
+    resident_bytes: int | None = _positive(
+        None, "Weights kept on a device. Default: a third of its share of memory."
+    )
+    max_nodes: int = _positive(Limits.max_nodes, "Nodes in a model, after inlining.")
+    max_subgraph_depth: int = _positive(Limits.max_subgraph_depth, "Nesting of subgraphs.")
+    max_tensor_rank: int = _positive(Limits.max_tensor_rank, "Axes of a tensor.")
+    max_tensor_bytes: int = _positive(Limits.max_tensor_bytes, "Any one tensor.")
+    max_folded_bytes: int = _positive(Limits.max_folded_bytes, "Constants made while compiling.")
+
+    def for_pool(self) -> PoolSettings:
+        def shared_with(kind: type[Any]) -> dict[str, Any]:
+            return self.model_dump(include={field.name for field in fields(kind)})
+
+        return PoolSettings(**shared_with(PoolSettings), limits=Limits(**shared_with(Limits)))
+
+    def over_limit(self, setting: str, subject: str) -> str:
+        """The message of a refusal, which names the flag that would lift it."""
+        return f"{subject} is over the limit of {getattr(self, setting):,} ({flag(setting)})"
+
+
+def flag(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
