@@ -1,6 +1,7 @@
 """ONNX in, device program out, and running it. Only the names exported here are public."""
 
 from engine.annotate import annotate_recompute
+from engine.builder import Builder
 from engine.dataflow import AnchorReturnType, DataFlow
 from engine.options import CompileOptions
 from engine.profile import Profile
@@ -8,6 +9,7 @@ from engine.runtime.session import InferenceSession
 
 __all__ = [
     "AnchorReturnType",
+    "Builder",
     "CompileOptions",
     "DataFlow",
     "InferenceSession",

@@ -39,6 +39,8 @@ class DataFlow:
         if self.batches_per_step <= 0:
             raise InvalidOption(f"batches_per_step must be 1 or more, got {self.batches_per_step}")
         for name, anchor in self.anchors.items():
+            if not isinstance(anchor, AnchorReturnType):
+                raise InvalidOption(f"anchor {name!r} must be an AnchorReturnType, got {anchor!r}")
             if anchor.period and self.batches_per_step % anchor.period:
                 raise InvalidOption(
                     f"anchor {name!r} has period {anchor.period}, which must divide "

@@ -3,17 +3,16 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from math import prod
 from pathlib import Path
 
 import numpy as np
-import onnx
 from google.protobuf.message import DecodeError
-from onnx import ModelProto, TensorProto, ValueInfoProto, helper
+from onnx import ModelProto, ValueInfoProto, helper
 
 import engine.frontend.ops  # noqa: F401  (registers the lowerings)
 from engine.errors import InvalidModel, InvalidOption
 from engine.frontend.faults import FAULTS, refusal
+from engine.frontend.inference import infer_types
 from engine.frontend.model import Graph, Model, OnnxNode, Symbol
 from engine.frontend.parse import parse_model
 from engine.frontend.stage import Form, tensor_types
@@ -24,7 +23,6 @@ from simulator.dtypes import FLOAT32
 from simulator.program import TensorType
 
 ModelSource = str | os.PathLike[str] | bytes | ModelProto
-SHAPE_LIKE_ELEMENTS = 64  # ONNX's inference may need the values of an initializer this small
 
 
 def load_model(
@@ -127,7 +125,7 @@ def _output_specs(
         else:
             specs[symbol] = _spec(declared.get(symbol.name))
     if None in specs.values():
-        inferred = _inferred(proto)
+        inferred = infer_types(proto)
         specs = {s: spec or _spec(inferred.get(s.name)) for s, spec in specs.items()}
     if None in specs.values():
         types = tensor_types(
@@ -138,31 +136,6 @@ def _output_specs(
                 raise InvalidModel(f"the type of {symbol.name!r} cannot be inferred; declare it")
             specs[symbol] = TensorSpec(symbol.name, types[symbol].dtype, None)
     return tuple(filter(None, specs.values()))
-
-
-def _inferred(proto: ModelProto) -> dict[str, ValueInfoProto]:
-    """ONNX's inference, on a copy of the model in which the weights are inputs."""
-    source = proto.graph
-    bare = ModelProto(
-        ir_version=max(4, proto.ir_version),
-        opset_import=proto.opset_import,
-        functions=proto.functions,
-    )
-    bare.graph.node.extend(source.node)
-    bare.graph.input.extend(source.input)
-    listed = {info.name for info in source.input}
-    for tensor in source.initializer:
-        if tensor.name in listed:
-            continue
-        if prod(tensor.dims) <= SHAPE_LIKE_ELEMENTS and tensor.data_location == TensorProto.DEFAULT:
-            bare.graph.initializer.append(tensor)
-        else:
-            info = helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
-            bare.graph.input.append(info)
-    try:
-        return {it.name: it for it in onnx.shape_inference.infer_shapes(bare).graph.value_info}
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError):
-        return {}  # tracing will say what is wrong, in better words
 
 
 def _spec(info: ValueInfoProto | None) -> TensorSpec | None:

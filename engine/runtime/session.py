@@ -9,7 +9,7 @@ from engine.options import CompileOptions
 from engine.profile import Profile
 from engine.runtime.compiled import CompiledModel
 from engine.runtime.requests import Shapes
-from engine.runtime.steps import run_step
+from engine.runtime.steps import run_step, step_signature
 from simulator.device import Device
 
 
@@ -24,8 +24,10 @@ class InferenceSession:
         device: Device | None = None,
         options: CompileOptions | None = None,
     ) -> None:
-        self._dataflow = dataflow or DataFlow()
-        loaded = load_model(model, anchors=tuple(self._dataflow.anchors))
+        self._dataflow = dataflow
+        loaded = load_model(model, anchors=tuple(dataflow.anchors) if dataflow else ())
+        if dataflow:
+            step_signature(loaded.signature, dataflow)
         self._compiled = CompiledModel(loaded, device or Device(), options or CompileOptions())
 
     def prepare(self, shapes: Shapes | None = None) -> None:
@@ -38,4 +40,6 @@ class InferenceSession:
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Run one step. The arrays that come back are the caller's."""
+        if self._dataflow is None:
+            return self._compiled.run(inputs).outputs
         return run_step(self._compiled, self._dataflow, inputs).outputs
