@@ -7,6 +7,8 @@ there are. Whatever cannot be shown is declined.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import zip_longest
 
 import numpy as np
 
@@ -14,9 +16,10 @@ from engine.batching.stacking import Stacking, batch_axis, find_stacking, identi
 from engine.batching.verdict import Verdict
 from engine.frontend.stage import Stage
 from simulator.dtypes import Array
+from simulator.primitives.control import Loop
 from simulator.primitives.gather import Gather
 from simulator.primitives.view import Broadcast, Reshape, Slice
-from simulator.program import Node, Origin, Value
+from simulator.program import Node, Origin, Program, Value
 from simulator.rows import RowsMix, shared
 
 PROVED = Verdict(True, "every row stays independent of the others")
@@ -30,21 +33,16 @@ def prove(solo: Stage, merged: Stage, rows: int) -> Verdict:
             waiting = stage.host_calls[0].node if stage.host_calls else stage.waiting[0]
             return _stopped_at(waiting.origin, "a shape there depends on the data")
 
-    walk = _Walk(solo.program.inputs, merged.program.inputs, rows)
-    for one, many in zip(solo.program.nodes, merged.program.nodes, strict=False):
-        try:
-            walk.step(one, many)
-        except RowsMix as mix:
-            return _stopped_at(many.origins[0], str(mix))
-    steps = sorted((solo.program.nodes, merged.program.nodes), key=len)
-    if unmatched := steps[1][len(steps[0]) :]:
-        return _stopped_at(unmatched[0].origins[0], VARIES)
+    by_row = Stacking(rows, axis=0, extent=1, run=1)
+    walk = _Walk(solo.program, merged.program, [by_row] * len(merged.program.inputs), rows)
+    try:
+        walk.run()
+    except _Stop as stop:
+        return _stopped_at(*stop.args)
 
     for symbol, place in merged.places.items():
         if not (
-            isinstance(place, int)
-            and place == solo.places[symbol]
-            and walk.is_one_per_row(solo.program.outputs[place], merged.program.outputs[place])
+            isinstance(place, int) and place == solo.places[symbol] and walk.gives(place, by_row)
         ):
             reason = f"the first axis of output {symbol.name!r} is not the rows of the inputs"
             made_by = isinstance(place, int) and merged.program.producers.get(
@@ -58,46 +56,84 @@ def _stopped_at(origin: Origin, reason: str) -> Verdict:
     return Verdict(False, f"stopped at {origin}: {reason}", origin.name)
 
 
-class _Walk:
-    def __init__(self, solo: Sequence[Value], merged: Sequence[Value], rows: int) -> None:
-        self.rows = rows
-        self.by_row = Stacking(rows, axis=0, extent=1, run=1)
-        self.twins = dict(zip(merged, solo, strict=True))
-        self.stackings = dict.fromkeys(merged, self.by_row)
+class _Stop(Exception):
+    """Its arguments are the origin of the node that stopped the walk, and the reason."""
 
-    def step(self, one: Node, many: Node) -> None:
-        if type(one.primitive) is not type(many.primitive) or (
-            (len(one.inputs), len(one.outputs)) != (len(many.inputs), len(many.outputs))
-        ):
-            raise RowsMix(VARIES)
+
+class _Walk:
+    """A value with no stacking is the same for every row, as a weight or a loop's counter is."""
+
+    def __init__(
+        self, solo: Program, merged: Program, inputs: Sequence[Stacking | None], rows: int
+    ) -> None:
+        self.solo, self.merged, self.rows = solo, merged, rows
+        self.twins = dict(zip(merged.inputs, solo.inputs, strict=True))
+        self.stackings: dict[Value, Stacking] = {}
+        self._record(merged.inputs, inputs)
+
+    def run(self) -> None:
+        for one, many in zip_longest(self.solo.nodes, self.merged.nodes):
+            try:
+                if one is None or many is None or _outline(one) != _outline(many):
+                    raise RowsMix(VARIES)
+                self._step(one, many)
+            except RowsMix as mix:
+                raise _Stop((many or one).origins[0], str(mix)) from mix
+            self.twins.update(zip(many.outputs, one.outputs, strict=True))
+
+    def gives(self, output: int, stacking: Stacking | None) -> bool:
+        try:
+            return self.output(output) == stacking
+        except RowsMix:
+            return False
+
+    def output(self, at: int) -> Stacking | None:
+        return self._operand(self.solo.outputs[at], self.merged.outputs[at], ())
+
+    def _record(self, values: Sequence[Value], stackings: Sequence[Stacking | None]) -> None:
+        self.stackings.update((v, s) for v, s in zip(values, stackings, strict=True) if s)
+
+    def _step(self, one: Node, many: Node) -> None:
         picks_rows = self._gathers_along_batch(many)
-        pairs = list(zip(one.inputs, many.inputs, strict=True))[: 1 if picks_rows else None]
-        stackings = [self._operand(solo, merged, many.inputs) for solo, merged in pairs]
+        operands = [
+            None if picks_rows and at == 1 else self._operand(solo, merged, many.inputs)
+            for at, (solo, merged) in enumerate(zip(one.inputs, many.inputs, strict=True))
+        ]
+        if isinstance(one.primitive, Loop) and isinstance(many.primitive, Loop):
+            self._record(many.outputs, self._loop(one.primitive, many.primitive, operands))
+            return
+        if not any(operands) and one.primitive == many.primitive and many.primitive.repeatable:
+            return
         labels = [
             stacking.labels(value.ndim) if stacking else shared(value.ndim)
-            for stacking, value in zip(stackings, many.inputs, strict=False)
+            for stacking, value in zip(operands, many.inputs, strict=True)
         ]
-        if picks_rows:
-            labels.append(shared(many.inputs[1].ndim))
         results = many.primitive.rows(many, labels)
         for solo, merged, own in zip(one.outputs, many.outputs, results, strict=True):
-            if solo.dtype != merged.dtype:
-                raise RowsMix(VARIES)
-            self.twins[merged] = solo
             self.stackings[merged] = find_stacking(own, solo.shape, merged.shape, self.rows)
         if not self._same_parameters(one, many) or (picks_rows and not self._same_picks(one, many)):
             raise RowsMix(VARIES)
 
-    def is_one_per_row(self, solo: Value, merged: Value) -> bool:
-        try:
-            return self._operand(solo, merged, ()) == self.by_row
-        except RowsMix:
-            return False
+    def _loop(
+        self, one: Loop, many: Loop, operands: list[Stacking | None]
+    ) -> list[Stacking | None]:
+        """By induction over the trips: the body must hand on its state stacked as it came."""
+        if (one.carried, one.trip_count) != (many.carried, many.trip_count):
+            raise RowsMix(VARIES)
+        body = _Walk(one.body, many.body, operands, self.rows)  # the limit stands for the counter
+        body.run()
+        condition, *results = map(body.output, range(len(many.body.outputs)))
+        if operands[0] or operands[1] or condition:
+            raise RowsMix("one row decides how long it runs for all")
+        carried, stacked = results[: many.carried], results[many.carried :]
+        if carried != operands[2 : 2 + many.carried]:
+            raise RowsMix("its state does not keep the rows in place")
+        return carried + [row and replace(row, axis=row.axis + 1) for row in stacked]
 
     def _operand(self, solo: Value, merged: Value, siblings: Sequence[Value]) -> Stacking | None:
-        """How an operand is stacked. None: it is a constant that all rows share."""
+        """How an operand is stacked."""
         if self.twins.get(merged) is solo:
-            return self.stackings[merged]
+            return self.stackings.get(merged)
         if solo.constant is None or merged.constant is None or solo.dtype != merged.dtype:
             raise RowsMix(VARIES)
         if solo.constant is merged.constant:
@@ -119,19 +155,20 @@ class _Walk:
         match one.primitive, many.primitive:
             case Reshape() | Broadcast(), _:
                 return True  # their one parameter is their result's shape, which is checked
-            case Slice(solo), Slice(merged):
+            case Slice(solo), Slice(merged) if many.inputs[0] in self.stackings:
                 axis = self.stackings[many.inputs[0]].axis
                 others = solo[:axis] + solo[axis + 1 :] == merged[:axis] + merged[axis + 1 :]
                 kept = (np.array(ranges[axis], np.intp) for ranges in (solo, merged))
                 return others and self._same_positions(many, *kept)
-            case solo, merged:
-                return solo == merged
+            case _:
+                return one.primitive == many.primitive
 
     def _gathers_along_batch(self, node: Node) -> bool:
         """Exporters index a flattened mask so, with constant indices that differ for each row."""
         return (
             isinstance(node.primitive, Gather)
             and node.inputs[1].constant is not None
+            and node.inputs[0] in self.stackings
             and node.primitive.axis == self.stackings[node.inputs[0]].axis
         )
 
@@ -146,3 +183,7 @@ class _Walk:
         source, result = self.stackings[node.inputs[0]], self.stackings[node.outputs[0]]
         indices = Stacking(self.rows, result.axis - source.axis, result.extent, result.run)
         return indices.repeats(np.arange(source.extent)[solo], source.positions[merged])
+
+
+def _outline(node: Node) -> object:
+    return type(node.primitive), len(node.inputs), [value.dtype for value in node.outputs]

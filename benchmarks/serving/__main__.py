@@ -1,0 +1,179 @@
+"""Requests a second from ipuserve and from Triton with onnxruntime, by wrk on loopback.
+
+    python -m benchmarks.serving ZOO --triton VENV
+
+ZOO holds minilm/model.onnx and resnet50/model.onnx. VENV is a virtual environment of this Python
+with `nvidia-pytriton` and `onnxruntime` installed; without it, only ipuserve is measured.
+"""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+from tritonclient import http
+from tritonclient.utils import np_to_triton_dtype
+
+from benchmarks.serving import servers
+
+ADD = """<ir_version: 10, opset_import: ["": 20]>
+    add (float[2] a, float[2] b) => (float[2] sum) { sum = Add(a, b) }"""
+OURS, UNMERGED = "ipuserve", "ipuserve --max-batch 1"
+PEER, BATCHING_PEER = "Triton", "Triton, batching"
+random = np.random.default_rng(0)
+
+
+class Load(NamedTuple):
+    title: str
+    model: str
+    requests: list[dict[str, np.ndarray]]
+    output: str
+    connections: int
+    target: float  # our requests a second over Triton's
+    binary: bool = True
+    warm_up_seconds: int = 3
+
+
+class Figures(NamedTuple):
+    per_second: float
+    p50_ms: float
+    p99_ms: float
+
+
+def tokens(length):
+    ids = random.integers(1000, 30_000, (1, length))
+    return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
+
+
+def loads(zoo):
+    resnet = onnx.load(zoo / "resnet50" / "model.onnx").graph
+    image = {resnet.input[0].name: random.standard_normal((1, 3, 224, 224), np.float32)}
+    pair, hidden = {"a": np.float32([1, 3]), "b": np.float32([3, 5])}, "last_hidden_state"
+    texts = [tokens(length) for length in range(8, 129)]
+    return {
+        "add": Load("add, JSON", "add", [pair], "sum", 32, 1.0, binary=False),
+        "short": Load("MiniLM 1x16", "minilm", [tokens(16)], hidden, 32, 0.9),
+        "mixed": Load("MiniLM 8 to 128", "minilm", texts, hidden, 32, 0.9, warm_up_seconds=30),
+        "resnet": Load("ResNet-50", "resnet50", [image], resnet.output[0].name, 4, 0.75),
+    }
+
+
+def client_arguments(load, tensors, name):
+    inputs = []
+    for key, x in tensors.items():
+        if name == BATCHING_PEER and load.model == "add":  # Triton batches along an axis of its own
+            x = x[None]
+        tensor = http.InferInput(key, x.shape, np_to_triton_dtype(x.dtype))
+        inputs.append(tensor.set_data_from_numpy(x, binary_data=load.binary))
+    return {"inputs": inputs, "outputs": [http.InferRequestedOutput(load.output, load.binary)]}
+
+
+def answer(load, name, server):
+    with http.InferenceServerClient(server.address) as client:
+        reply = client.infer(load.model, **client_arguments(load, load.requests[0], name))
+    return reply.as_numpy(load.output).ravel()
+
+
+def write_requests(load, name, server, folder):
+    files = []
+    for number, tensors in enumerate(load.requests):
+        arguments = client_arguments(load, tensors, name)
+        body, json_bytes = http.InferenceServerClient.generate_request_body(**arguments)
+        head = [
+            f"POST /v2/models/{load.model}/infer HTTP/1.1",
+            f"Host: {server.address}",
+            f"Content-Length: {len(body)}",
+            *([f"Inference-Header-Content-Length: {json_bytes}"] if json_bytes else []),
+        ]
+        files.append(folder / f"{server.pid}-{number}.http")
+        files[-1].write_bytes("\r\n".join([*head, "", ""]).encode() + body)
+    return files
+
+
+def wrk(server, files, connections, seconds):
+    script = Path(__file__).with_name("replay.lua")
+    command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}", "--timeout", "60", "-s", script]
+    report = subprocess.check_output([*command, server.url, "--", *files], text=True)
+    *figures, errors = map(float, report.splitlines()[-1].split())
+    if errors:
+        sys.exit(f"{errors:.0f} requests failed:\n{report}")
+    return Figures(*figures)
+
+
+def measure(load, running, folder, options):
+    """Each server's medians over the rounds, which they run in turn."""
+    expected, files, rounds = answer(load, OURS, running[OURS]), {}, {}
+    for name, server in running.items():
+        tolerance = 1e-4 * max(1, np.abs(expected).max())
+        np.testing.assert_allclose(answer(load, name, server), expected, rtol=0, atol=tolerance)
+        files[name], rounds[name] = write_requests(load, name, server, folder), []
+        wrk(server, files[name], load.connections, load.warm_up_seconds if name == OURS else 3)
+    for _ in range(options.rounds):
+        for name, server in running.items():
+            rounds[name].append(wrk(server, files[name], load.connections, options.seconds))
+            answer(load, name, server)  # queues behind what wrk left, so the next has the cores
+    return {
+        name: Figures(*map(statistics.median, zip(*figures, strict=True)))
+        for name, figures in rounds.items()
+    }
+
+
+def print_rows(load, figures):
+    peers = [name for name in (PEER, BATCHING_PEER) if name in figures]
+    against = {max(peers, key=figures.get): load.target} if peers else {}
+    against[UNMERGED] = 1.5
+    for name, (per_second, p50, p99) in figures.items():
+        ratio = ""
+        if name in against:
+            ratio = f"{figures[OURS].per_second / per_second:.2f} (target {against[name]})"
+        cells = (
+            load.title,
+            load.connections,
+            name,
+            f"{per_second:,.0f}",
+            f"{p50:.1f}",
+            f"{p99:.1f}",
+        )
+        print("", *cells, ratio, "", sep=" | ", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("zoo", type=Path)
+    parser.add_argument("--triton", type=Path, metavar="VENV")
+    parser.add_argument("--only", nargs="+", choices=["add", "short", "mixed", "resnet"])
+    parser.add_argument("--seconds", type=int, default=5, help="of each round")
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    print("| Load | Connections | Server | Requests/s | p50 ms | p99 ms | ipuserve over it |")
+    print("|---" * 7 + "|")
+    for key, load in loads(options.zoo).items():
+        if options.only and key not in options.only:
+            continue
+        with ExitStack() as stack:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            path = options.zoo / load.model / "model.onnx"
+            if load.model == "add":
+                onnx.save(onnx.parser.parse_model(ADD), path := folder / "add.onnx")
+            models = {load.model: path}
+            starts = {OURS: servers.ipuserve(folder / "ours", models)}
+            if key == "short":
+                starts[UNMERGED] = servers.ipuserve(folder / "solo", models, "--max-batch", 1)
+            for name in (PEER, BATCHING_PEER) if options.triton else ():
+                batching = name == BATCHING_PEER
+                home = folder / ("batching" if batching else "plain")
+                starts[name] = servers.triton(home, models, options.triton, batching=batching)
+            running = {name: stack.enter_context(start) for name, start in starts.items()}
+            print_rows(load, measure(load, running, folder, options))
+
+
+if __name__ == "__main__":
+    main()
