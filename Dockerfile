@@ -13,14 +13,15 @@ COPY app app
 RUN /opt/ipuserve/bin/pip install --no-deps . && /opt/ipuserve/bin/pip uninstall --yes pip
 
 FROM ${BASE_IMAGE}
-RUN useradd --uid 10001 --no-create-home ipuserve && install -d -o ipuserve -g ipuserve /models
+RUN useradd --uid 10001 --no-create-home ipuserve && install -d -o ipuserve -g ipuserve /data
 COPY --from=build /opt/ipuserve /opt/ipuserve
 ENV PATH=/opt/ipuserve/bin:/usr/local/bin:/usr/bin:/bin \
     IPUSERVE_HOST=0.0.0.0 \
-    IPUSERVE_PORT=8000 \
-    IPUSERVE_REPOSITORY=/models
+    IPUSERVE_PORT=8000
 USER 10001:10001
-VOLUME /models
+# The repository is /data/models. The server creates it, with the example model in it.
+WORKDIR /data
+VOLUME /data
 EXPOSE 8000
 HEALTHCHECK --interval=10s --timeout=5s --start-period=60s \
     CMD ["python3", "-c", "import os, urllib.request as web; web.urlopen(f'http://127.0.0.1:{os.environ[\"IPUSERVE_PORT\"]}/v2/health/ready')"]

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-models test-browser check format
+.PHONY: run test test-models test-browser test-package test-image test-cluster check format
 
 run: .venv/run.stamp
 	$(BIN)/ipuserve serve $(ARGS)
@@ -14,6 +14,16 @@ test-models: .venv/dev.stamp
 
 test-browser: .venv/dev.stamp
 	$(BIN)/pytest -m browser $(ARGS)
+
+test-package:
+	tests/shipping/package.sh
+
+test-image:
+	BASE_IMAGE="$(BASE_IMAGE)" MOUNTS="$(MOUNTS)" tests/shipping/image.sh
+
+# Ray listens on every interface and looks for cloud metadata, so it gets only loopback.
+test-cluster: .venv/ray.stamp
+	unshare --map-root-user --net sh -c 'ip link set lo up && $(BIN)/pytest -m cluster tests/shipping'
 
 check: .venv/dev.stamp
 	$(BIN)/ruff check .
@@ -32,5 +42,9 @@ format: .venv/dev.stamp
 	touch $@
 
 .venv/dev.stamp: requirements/dev.txt .venv/run.stamp
+	$(BIN)/pip install --quiet -r $<
+	touch $@
+
+.venv/ray.stamp: requirements/ray.txt .venv/dev.stamp
 	$(BIN)/pip install --quiet -r $<
 	touch $@

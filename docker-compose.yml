@@ -9,7 +9,7 @@ services:
       IPUSERVE_ALLOW_OPEN_ADMIN: "true"
       IPUSERVE_ALLOWED_HOSTS: ipuserve
     volumes:
-      - models:/models
+      - data:/data
       - /tmp # workers map a loaded model's weights from here, so it is disk and not memory
     read_only: true
     shm_size: 256m
@@ -30,4 +30,4 @@ services:
     entrypoint: ["sh", "/smoke.sh", "http://ipuserve:8000"]
 
 volumes:
-  models:
+  data:

@@ -1,0 +1,88 @@
+"""Two Ray nodes over one repository. `make test-cluster` gives this a network of its own."""
+
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+import pytest
+
+from tests.support.models import parse
+
+pytestmark = [pytest.mark.cluster, pytest.mark.filterwarnings("ignore")]
+
+CONFIG = Path(__file__).parents[2] / "deploy" / "ray-serve.yaml"
+REQUEST = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [2], "data": [1, 2]}]}
+
+
+@pytest.fixture
+def cluster(tmp_path, monkeypatch):
+    from ray.cluster_utils import Cluster
+
+    interfaces = [name for _, name in socket.if_nameindex()]
+    assert interfaces == ["lo"], "Ray listens on every interface: run this by `make test-cluster`"
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("IPUSERVE_REPOSITORY", str(tmp_path / "models"))
+    monkeypatch.setenv("IPUSERVE_ADMIN_KEY", "secret")
+    monkeypatch.setenv("IPUSERVE_DEVICES", "1")
+    nodes = Cluster()
+    try:
+        for _ in range(2):
+            nodes.add_node(num_cpus=1, node_ip_address="127.0.0.1", include_dashboard=False)
+        serve = Path(sys.executable).with_name("serve")
+        command = [serve, "run", "--non-blocking", "--address", nodes.address, CONFIG]
+        subprocess.run(command, check=True, timeout=300)
+        yield nodes
+    finally:
+        nodes.shutdown()
+
+
+def scaled_by(factor):
+    constant = f"k = Constant<value_float={factor}.0>()"
+    return parse(f"(float[2] x) => (float[2] y) {{ {constant} y = Mul(x, k) }}").SerializeToString()
+
+
+def until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
+
+
+def test_replicas_share_the_repository_and_outlive_each_other(cluster):
+    admin = {"Authorization": "Bearer secret"}
+    with httpx.Client(base_url="http://127.0.0.1:8000/v2", timeout=60) as client:
+
+        def answers(path, count=40):
+            """Ray picks a replica at random, so this many requests reach both."""
+            replies = [client.post(path, json=REQUEST) for _ in range(count)]
+            return {
+                tuple(r.json()["outputs"][0]["data"]) if r.is_success else r.status_code
+                for r in replies
+            }
+
+        def runs_by_device():
+            replies = [client.get("/devices") for _ in range(40)]
+            devices = [d for r in replies if r.is_success for d in r.json()["devices"]]
+            return {device["pid"]: device["cache_hits"] for device in devices}
+
+        until(lambda: len(runs_by_device()) == 2)
+        assert client.put("/models/m", content=scaled_by(2)).status_code in (401, 403)
+        assert client.put("/models/m", content=scaled_by(2), headers=admin).status_code == 201
+        assert answers("/models/m/infer") == {(2, 4)}
+        assert [runs > 0 for runs in runs_by_device().values()] == [True, True]
+
+        session = client.post("/sessions", json={"model": "m"}, headers=admin).json()["id"]
+        assert client.put("/models/m", content=scaled_by(3), headers=admin).status_code == 201
+        assert answers("/models/m/infer") == {(3, 6)}
+        assert answers(f"/sessions/{session}/run") == {(2, 4)}
+
+        assert client.delete("/models/m/versions/2", headers=admin).is_success
+        assert answers("/models/m/versions/2/infer") == {404}
+
+        [second] = cluster.worker_nodes
+        cluster.remove_node(second, allow_graceful=False)
+        until(lambda: answers("/models/m/infer") == {(2, 4)})
+        assert len(runs_by_device()) == 1
