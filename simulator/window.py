@@ -49,6 +49,12 @@ class Window(NamedTuple):
         size, stride, gap, before, _ = (field[axis] for field in self)
         return np.arange(count)[:, None] * stride + np.arange(size) * gap - before
 
+    def spread(self, axis: int, coordinates: Array) -> Array:
+        """The same coordinates, shaped to broadcast over [*size, *places]."""
+        rank = len(self.size)
+        others = [other for other in range(2 * rank) if other % rank != axis]
+        return np.expand_dims(coordinates.T, others)
+
     def reach(self, axis: int, extent: int, count: int) -> list[tuple[int, slice, slice]]:
         """Each tap that meets data along a spatial axis, what it meets, and from which places."""
         size, stride, gap, before, _ = (field[axis] for field in self)

@@ -59,20 +59,18 @@ def _winners(x: Tensor, window: Window, column_major: bool) -> Tensor:
         # A tap in the padding repeats the nearest one that is not.
         taps, gap = window.coordinates(axis, places[axis]), window.dilations[axis]
         taps = np.clip(taps, taps % gap, extent - 1 - (extent - 1 - taps) % gap)
-        shape = [1] * 2 * rank
-        shape[axis], shape[rank + axis] = taps.shape
-        coordinates.append(x.like(taps.reshape(shape), INT64))
+        coordinates.append(x.like(window.spread(axis, taps), INT64))
 
     def offsets(steps: list[int]) -> Tensor:
         terms = [own * step for own, step in zip(coordinates, steps, strict=True)]
-        return reduce(Tensor.__add__, terms).reshape((prod(places), prod(window.size)))
+        return reduce(Tensor.__add__, terms).reshape((prod(window.size), prod(places)))
 
     read = offsets([prod(spatial[axis + 1 :]) for axis in range(rank)])
     named = offsets([prod(spatial[:axis]) for axis in range(rank)]) if column_major else read
     windows = x.reshape((batch * channels, prod(spatial))).take(read, 1)
-    best = emit(ArgReduce(2, largest=True), windows).without([2]).swapaxes(0, 1)
-    within = emit(Pick(AlongAxis(1)), named, best)
-    return (within + iota(x.trace, batch * channels) * prod(spatial)).swapaxes(0, 1)
+    best = emit(ArgReduce(1, largest=True), windows).without([1])
+    starts = iota(x.trace, batch * channels).along(0, 2) * prod(spatial)
+    return emit(Pick(AlongAxis(0)), named, best) + starts
 
 
 @operator("AveragePool")

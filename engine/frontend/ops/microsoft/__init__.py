@@ -1,0 +1,1 @@
+"""The `com.microsoft` domain: what onnxruntime's optimiser and quantiser leave in a model."""

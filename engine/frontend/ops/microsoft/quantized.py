@@ -1,0 +1,158 @@
+"""onnxruntime's quantised operators. Most dequantise, apply a standard one, and quantise again."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from engine.frontend.attributes import forwards_attributes
+from engine.frontend.ops.activations import leaky_relu
+from engine.frontend.ops.linear import matmul, transposed
+from engine.frontend.ops.microsoft.fused import microsoft_operator, plus
+from engine.frontend.ops.pooling import average_pool, global_average_pool
+from engine.frontend.ops.quantization import (
+    dequantize,
+    dynamic_quantize,
+    matmul_integer,
+    quantize,
+    scaled_matmul,
+)
+from engine.frontend.ops.reduce import softmax_over
+from engine.frontend.registry import chosen
+from engine.frontend.tensor import Tensor, apply, concatenate
+from simulator.dtypes import FLOAT32
+from simulator.expr import operations as ops
+from simulator.window import channels_last as channels_last_order
+
+
+def _register_unary(name: str, function: Callable[..., Tensor]) -> None:
+    @microsoft_operator(name)
+    @forwards_attributes(function)
+    def lowering(
+        x: Tensor,
+        x_scale: Tensor,
+        x_zero: Tensor | None,
+        y_scale: Tensor,
+        y_zero: Tensor | None = None,
+        *,
+        channels_last: int = 0,
+        **attributes: Any,
+    ) -> Tensor:
+        order = channels_last_order(x.ndim) if channels_last else range(x.ndim)
+        y = function(dequantize(x, x_scale, x_zero).transpose(np.argsort(order)), **attributes)
+        return quantize(y.transpose(order), y_scale, y_zero or x.zero())
+
+
+def _register_binary(name: str, operation: ops.Operation) -> None:
+    @microsoft_operator(name)
+    def lowering(
+        a: Tensor,
+        a_scale: Tensor,
+        a_zero: Tensor | None,
+        b: Tensor,
+        b_scale: Tensor,
+        b_zero: Tensor | None,
+        y_scale: Tensor,
+        y_zero: Tensor | None = None,
+    ) -> Tensor:
+        y = apply(operation, dequantize(a, a_scale, a_zero), dequantize(b, b_scale, b_zero))
+        return quantize(y, y_scale, y_zero or a.zero())
+
+
+def _softmax(x: Tensor, *, axis: int = -1, opset: int) -> Tensor:
+    return softmax_over(x, [axis] if opset >= 13 else range(x.axis(axis), x.ndim))
+
+
+_register_unary("QLinearAveragePool", average_pool)
+_register_unary("QLinearGlobalAveragePool", global_average_pool)
+_register_unary("QLinearLeakyRelu", leaky_relu)
+_register_unary("QLinearSigmoid", lambda x: apply(ops.sigmoid, x))
+_register_unary("QLinearSoftmax", _softmax)
+_register_binary("QLinearAdd", ops.add)
+_register_binary("QLinearMul", ops.multiply)
+
+
+@microsoft_operator("QLinearConcat")
+def quantized_concat(y_scale: Tensor, y_zero: Tensor, *triples: Tensor, axis: int) -> Tensor:
+    parts = map(dequantize, triples[::3], triples[1::3], triples[2::3])
+    return concatenate([quantize(part, y_scale, y_zero) for part in parts], axis)
+
+
+@microsoft_operator("QGemm")
+def quantized_gemm(
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero: Tensor,
+    c: Tensor | None = None,
+    y_scale: Tensor | None = None,
+    y_zero: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Tensor:
+    total = plus(matmul_integer(transposed(a, transA), transposed(b, transB), a_zero, b_zero), c)
+    y = total.astype(FLOAT32) * (a_scale * b_scale * alpha)
+    return y if y_scale is None else quantize(y, y_scale, y_zero)
+
+
+@microsoft_operator("MatMulIntegerToFloat")
+def matmul_integer_to_float(
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor,
+    b_scale: Tensor,
+    a_zero: Tensor | None = None,
+    b_zero: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    return plus(scaled_matmul(a, b, a_scale, b_scale, a_zero, b_zero).astype(a_scale.dtype), bias)
+
+
+@microsoft_operator("DynamicQuantizeMatMul")
+def dynamic_quantize_matmul(
+    a: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor | None = None, bias: Tensor | None = None
+) -> Tensor:
+    a, a_scale, a_zero = dynamic_quantize(a)
+    return matmul_integer_to_float(a, b, a_scale, b_scale, a_zero, b_zero, bias)
+
+
+def _unpacked(packed: Tensor, bits: int, rows: int, count: int) -> Tensor:
+    """[rows, count] numbers of so many bits each, the lowest bits of a byte first."""
+    shifts = packed.like(chosen("bits", bits, {n: range(0, 8, n) for n in (2, 4, 8)}))
+    fields = apply(
+        lambda x, by: (x >> by) & (2**bits - 1), packed.reshape((packed.size, 1)), shifts
+    )
+    return fields.reshape((rows, fields.size // rows)).slice(1, 0, count)
+
+
+@microsoft_operator("MatMulNBits")
+def matmul_n_bits(
+    a: Tensor,
+    packed: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None = None,
+    block_of_row: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    K: int,
+    N: int,
+    accuracy_level: int = 0,
+    bits: int = 4,
+    block_size: int,
+) -> Tensor:
+    """`accuracy_level` allows a runtime to quantise `a` too, which this one does not."""
+    blocks = -(-K // block_size)
+
+    def per_weight(x: Tensor) -> Tensor:
+        x = x.astype(a.dtype).reshape((N, blocks))
+        return x.take(block_of_row or x.like(np.arange(K) // block_size, int), 1)
+
+    if zeros is not None and zeros.dtype == packed.dtype:
+        zeros = _unpacked(zeros, bits, N, blocks)
+    levels = _unpacked(packed, bits, N, K).astype(a.dtype)
+    weights = (levels - (per_weight(zeros) if zeros else 2 ** (bits - 1))) * per_weight(scales)
+    return plus(matmul(a, transposed(weights)), bias)
