@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from app import VERSION
+from app.commands.profile import profile
 from app.commands.serve import serve
 
 cli = typer.Typer(
@@ -15,6 +16,7 @@ cli = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 cli.command()(serve)
+cli.command()(profile)
 
 
 def _show_version(asked: bool) -> None:

@@ -15,17 +15,24 @@ from app.access import Access
 from app.bodies import Bodies
 from app.errors import error_response
 from app.gate import Gate
+from app.pages import console
 from app.protocol.schemas import Error
 from app.repository.registry import Registry
 from app.repository.sessions import Sessions
 from app.repository.store import Store
-from app.routes import inference, inspection, models, repository, server, sessions
+from app.routes import inference, inspection, models, report, repository, server, sessions
 from app.routes.dependencies import MODEL_PREFIXES, Services
 from app.settings import Settings
 from engine.pool import Pool
 
-ROUTERS = [server.router, repository.router, sessions.router]
-MODEL_ROUTERS = [inference.router, models.router, repository.model_router, inspection.router]
+ROUTERS = [server.router, repository.router, sessions.router, console.router]
+MODEL_ROUTERS = [
+    inference.router,
+    models.router,
+    repository.model_router,
+    inspection.router,
+    report.router,
+]
 
 _ERRORS: dict[int | str, dict[str, Any]] = {
     "4XX": {"model": Error, "description": "The request is at fault."},

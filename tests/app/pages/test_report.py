@@ -7,18 +7,14 @@ import pytest
 from app.pages.charts import Axis
 from app.pages.report import render_report
 from app.pages.units import BYTES, SECONDS, share
-from engine import CompileOptions
-from engine.frontend.load import load_model
-from engine.profile import profile_model
-from engine.runtime.compiled import CompiledModel
+from engine import InferenceSession
 from simulator import Device
 from tests.support.models import parse
 from tests.support.pages import AWKWARD, awkwardly_named, two_layers
 
 
 def profile_of(model, shapes=None, **device):
-    compiled = CompiledModel(load_model(model), Device(**device), CompileOptions())
-    return profile_model(compiled, shapes or {})
+    return InferenceSession(model, device=Device(**device)).profile(shapes)
 
 
 def section(page, name):

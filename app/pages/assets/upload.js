@@ -1,0 +1,69 @@
+// Uploads the files that are dropped anywhere on the page, or chosen.
+
+function enableUploads({ onUploaded, onRefused }) {
+  const form = byId("upload");
+  const picker = form.querySelector("[type=file]");
+  const bar = form.querySelector("progress");
+  const status = form.querySelector("[role=status]");
+  let lastFiles = [];
+
+  function say(text, tone = "quiet") {
+    status.textContent = text;
+    status.className = tone;
+  }
+
+  function showProgress({ loaded, total }) {
+    bar.max = total;
+    bar.value = loaded;
+    say(loaded < total ? `Sent ${formatBytes(loaded)} of ${formatBytes(total)}` : "Checking and loading…");
+  }
+
+  async function upload(files) {
+    if (!files.length || picker.disabled) return;
+    lastFiles = files;
+    const name = byId("upload-name").value.trim() || nameFromFiles(files);
+    const body = new FormData();
+    for (const file of files) body.append("file", file);
+    picker.disabled = byId("retry").hidden = true;
+    bar.hidden = false;
+    showProgress({ loaded: 0, total: files.reduce((sum, file) => sum + file.size, 0) });
+    form.scrollIntoView({ block: "nearest" });
+    try {
+      const options = { key: keys.managing, body, onProgress: showProgress };
+      const { version } = JSON.parse(await call("PUT", `${modelPath(name)}?${queryOf(form)}`, options));
+      say(`Serving ${name}, version ${version}.`, "good");
+      byId("upload-name").value = ""; // or the next file would replace this model
+      lastFiles = [];
+      onUploaded(name, version);
+    } catch (error) {
+      say(error.message, "bad");
+      bar.hidden = true;
+      byId("retry").hidden = false;
+      onRefused(error);
+    }
+    picker.disabled = false;
+  }
+
+  picker.addEventListener("change", () => {
+    upload([...picker.files]);
+    picker.value = ""; // so that choosing the same file again is a change
+  });
+  form.addEventListener("submit", (event) => {
+    event.preventDefault();
+    upload(lastFiles);
+  });
+  for (const type of ["dragover", "dragleave", "drop"]) {
+    document.addEventListener(type, (event) => {
+      if (!event.dataTransfer.types.includes("Files")) return;
+      event.preventDefault();
+      form.classList.toggle("dragging", type === "dragover");
+      if (type === "drop") upload([...event.dataTransfer.files]);
+    });
+  }
+}
+
+function nameFromFiles(files) {
+  const file = files.find(({ name }) => /\.onnx$/i.test(name)) ?? files[0];
+  const words = file.name.replace(/\.onnx$/i, "").match(/[A-Za-z0-9][\w.-]*/g);
+  return words?.join("-") ?? "model";
+}

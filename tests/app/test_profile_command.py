@@ -1,0 +1,100 @@
+import json
+import shlex
+
+import onnx
+import pytest
+from typer.testing import CliRunner
+
+from app.cli import cli
+from engine import CompileOptions, InferenceSession
+from simulator import Device
+from tests.support.models import parse
+from tests.support.pages import AWKWARD, awkwardly_named, two_layers
+
+
+@pytest.fixture(autouse=True)
+def models(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(two_layers(), "mlp.onnx")
+    onnx.save(awkwardly_named(), "[red].onnx")
+    onnx.save(parse("(float[2] x) => (float[2] y) { y = Relu(x) }"), "static.onnx")
+    onnx.save(
+        parse("(float[N, S] a, float[N, 1] b) => (float[N, S] y) { y = Add(a, b) }"), "2.onnx"
+    )
+    (tmp_path / "notes.onnx").write_text("not a model")
+
+
+def profile(arguments):
+    return CliRunner().invoke(cli, ["profile", *shlex.split(arguments)], env={"COLUMNS": "200"})
+
+
+def test_the_table_gives_the_verdict_and_the_costliest_nodes():
+    result = profile("mlp.onnx --shape x:4,64")
+    assert result.exit_code == 0
+    for expected in ("Fits on 1 mk2 IPU", "x [4, 64]", "MatMul_wide", "exchange", "No IPU was run"):
+        assert expected in result.stdout
+
+
+def test_json_has_the_figures_of_a_session_with_the_same_options():
+    flags = "--target bow --ipus 2 --tiles-per-ipu 16 --no-optimize --partials fp16"
+    printed = json.loads(profile(f"mlp.onnx --shape x:4,64 --json {flags}").stdout)
+    options = CompileOptions(optimize=False, partials="fp16")
+    session = InferenceSession("mlp.onnx", device=Device("bow", 2, 16), options=options)
+    expected = session.profile({"x": (4, 64)})
+    assert (printed["target"], printed["cycles"]) == ("bow", expected.cycles)
+    assert printed["memory"]["per_tile_bytes"] == expected.memory.per_tile_bytes
+    assert printed["options"]["partials"] == "fp16"
+
+
+def test_html_writes_the_report(tmp_path):
+    assert "report.html" in profile("static.onnx --html report.html").stdout
+    assert "Fits on 1 mk2 IPU" in (tmp_path / "report.html").read_text("utf-8")
+
+
+def test_a_sweep_finds_the_largest_batch_that_fits():
+    small = "mlp.onnx --tiles-per-ipu 2"
+    largest = json.loads(profile(f"{small} --sweep --json").stdout)["sweep"]["largest_batch"]
+    assert f"The largest batch that fits is {largest:,}." in profile(f"{small} --sweep").stdout
+    assert "Fits on" in profile(f"{small} --shape x:{largest},64").stdout
+    too_large = profile(f"{small} --shape x:{largest + 1},64")
+    assert too_large.exit_code == 0
+    assert "Does not fit" in too_large.stdout
+    assert f"batch {largest}" in too_large.stdout
+
+
+def test_names_are_neither_markup_nor_terminal_codes():
+    printed = profile(shlex.join(["[red].onnx", "--shape", f"{AWKWARD}x:1,64"])).stdout
+    assert printed.startswith("[red].onnx\n")
+    assert AWKWARD.replace("\x1b", r"\x1b") + "MatMul_wide" in printed
+    assert "\x1b" not in printed + profile("[red].onnx").stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("absent.onnx", "does not exist"),
+        ("notes.onnx", "expected an ONNX model"),
+        ("2.onnx", "add --shape a:N,N --shape b:N,1 with a size for each N"),
+        ("2.onnx --sweep", "add --shape a:N,N with a size for each N"),
+        ("mlp.onnx --shape 4,64", "as in NAME:1,128"),
+        ("mlp.onnx --shape y:4,64", "unknown input 'y'"),
+        ("mlp.onnx --shape x:4,63", "expects shape [-1, 64]"),
+        ("static.onnx --sweep", "no batch size to sweep"),
+        ("static.onnx --target mk9", "choose one of mk1, mk2, bow, c600"),
+        ("static.onnx --ipus 0", "ipus is 0"),
+        ("static.onnx --precision int8", "'model', 'fp16'"),
+        ("static.onnx --html absent/report.html", "No such file or directory"),
+        ("static.onnx --html ./static.onnx", "would overwrite the model"),
+    ],
+)
+def test_bad_input_gets_a_plain_message(arguments, message):
+    result = profile(arguments)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert message in result.stderr
+
+
+def test_every_example_in_the_help_uses_real_flags():
+    examples, options = profile("--help").stdout.split("Options:")
+    flags = {word for word in examples.split() if word.startswith("--")}
+    assert flags
+    assert flags <= set(options.split())
