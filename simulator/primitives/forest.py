@@ -57,9 +57,10 @@ class Forest:
         flipped = np.where(ordered, nan_is_true, tests == Test.NEQ)
         inclusive = np.isin(tests, [Test.LEQ, Test.GTE]) != flipped
         thresholds = np.where(negated, -thresholds, thresholds)
+        only_nan_fails = ordered & inclusive & np.isneginf(thresholds)  # so it tests for NaN
+        ordered, flipped = ordered & ~only_nan_fails, flipped != only_nan_fails
         thresholds = np.where(inclusive, np.nextafter(thresholds, -np.inf), thresholds)
         self.negates = bool(negated.any())
-        self.clips = bool(np.isneginf(thresholds[ordered]).any())  # nothing lies below those
         columns = np.where(leaves, 0, features + negated * self.width)
         members = ~ordered & ~leaves
         columns[members] = self._gather_sets(branches, members) + self.width * (1 + self.negates)
@@ -78,11 +79,12 @@ class Forest:
         used = []
         for node in np.flatnonzero(chosen):
             test = branches.tests[node]
-            values = next(given) if test == Test.MEMBER else [branches.thresholds[node]]
-            missing = [np.nan] if branches.nan_is_true[node] and test != Test.NEQ else []
-            used.append(
-                found.setdefault((branches.features[node], (*values, *missing)), len(found))
-            )
+            values = [np.nan] if test < Test.EQ or branches.nan_is_true[node] else []
+            if test == Test.NEQ:
+                values = [branches.thresholds[node]]
+            elif test >= Test.EQ:
+                values += list(next(given)) if test == Test.MEMBER else [branches.thresholds[node]]
+            used.append(found.setdefault((branches.features[node], tuple(values)), len(found)))
         sizes = np.array([len(values) for _, values in found], int)
         self.set_starts = sizes.cumsum() - sizes
         self.set_features = np.repeat([feature for feature, _ in found], sizes)
@@ -91,9 +93,7 @@ class Forest:
 
     def _columns_of(self, x: Array) -> Array:
         x = x[:, : self.width]
-        parts = [x.clip(np.finfo(x.dtype).min, np.finfo(x.dtype).max) if self.clips else x]
-        if self.negates:
-            parts.append(-parts[0])
+        parts = [x, -x] if self.negates else [x]
         if self.set_starts.size:
             tested = x[:, self.set_features]
             hits = (tested == self.set_values) | (np.isnan(tested) & np.isnan(self.set_values))
@@ -106,10 +106,13 @@ class Forest:
         values = table.ravel()
         ends = self.roots.repeat(len(x), 1)
         at, walks = ends.ravel(), np.arange(ends.size)
-        starts = walks % len(x) * table.shape[1]
+        starts = np.tile(np.arange(0, table.size, table.shape[1]), len(ends))
         for level in range(1, self.depth + 1):
-            tested = values.take(self.columns.take(at) + starts)
-            before, at = at, self.children.take(at + (tested > self.thresholds.take(at)))
+            cells = self.columns.take(at)
+            cells += starts
+            entries = (values.take(cells) > self.thresholds.take(at)).astype(np.intp)
+            entries += at
+            before, at = at, self.children.take(entries)
             if level % LEVELS_BETWEEN_SWEEPS == 0 and level > LEVELS_BETWEEN_SWEEPS:
                 ends.ravel()[walks] = at
                 moving = (at != before).nonzero()[0]

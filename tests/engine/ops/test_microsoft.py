@@ -1,0 +1,156 @@
+"""The com.microsoft domain against onnxruntime, which defines it."""
+
+import numpy as np
+import pytest
+from onnx import helper
+
+from engine import InferenceSession
+from engine.errors import UnsupportedOperators
+from tests.support.domains import in_domain
+from tests.support.models import assert_agrees, normal, oracle
+
+X, PAST = normal(2, 3, 8), normal(2, 2, 2, 4, 4)
+SCALE, ZERO = np.float32(0.03), np.uint8(120)
+
+
+def agrees(*node, **options):
+    assert_agrees(*in_domain("com.microsoft", 1, *node, **options))
+
+
+def int32(*values):
+    return np.array(values, np.int32)
+
+
+def levels(*shape, below=256, dtype=np.uint8):
+    return np.random.default_rng(shape).integers(below, size=shape).astype(dtype)
+
+
+def test_activations():
+    agrees("Gelu", X)
+    agrees("BiasGelu", X, normal(8))
+    agrees("FastGelu", X, normal(8))
+    agrees("QuickGelu", X, alpha=1.5)
+
+
+def test_normalisations():
+    gamma, beta, bias = normal(3, 8)
+    agrees("SkipLayerNormalization", X, normal(1, 3, 8), gamma, beta, bias, epsilon=0.1)
+    agrees("SkipSimplifiedLayerNormalization", X, X * X, gamma, bias)
+    ids, tables = levels(2, 3, below=5, dtype=np.int32), normal(3, 5, 8)
+    mask, types = int32([1, 1, 0], [1, 0, 0]), ("float32", "int32", "float32")
+    agrees("EmbedLayerNormalization", ids, ids // 2, *tables, gamma, beta, mask, types=types)
+    inputs = ids, None, *tables[:2], None, gamma, beta, None, int32([4, 2, 0])
+    agrees("EmbedLayerNormalization", *inputs, types=types)
+
+
+def test_fused_products():
+    agrees("FusedMatMul", X, X, transB=1, alpha=0.5)
+    agrees("FusedMatMul", normal(4, 2, 3), normal(4, 2, 5), transA=1, transBatchA=1, transBatchB=1)
+    agrees("FusedGemm", X[0], X[1], transB=1, activation="LeakyRelu", activation_alpha=0.3)
+    image, w = normal(1, 2, 4, 4), normal(2, 2, 1, 1)
+    agrees("FusedConv", image, w, normal(2), image, activation="Clip", activation_params=[0.0, 1.0])
+
+
+MASKS = [
+    None,
+    int32(3, 1),
+    int32(3, 2, 1, 0),
+    int32([1, 0, 1], [0, 0, 0]),
+    levels(2, 3, 3, below=2, dtype=np.int32),
+]
+
+
+@pytest.mark.parametrize("mask", MASKS)
+@pytest.mark.parametrize("unidirectional", [0, 1])
+def test_attention_masks(mask, unidirectional):
+    inputs = X, normal(8, 24) / 3, normal(24), mask
+    model = in_domain(
+        "com.microsoft", 1, "Attention", *inputs, num_heads=2, unidirectional=unidirectional
+    )
+    assert_agrees(*model, 2e-3)  # a row that is all masked keeps only three digits of its scores
+
+
+def test_attention_options():
+    w, bias, types = normal(8, 24) / 3, normal(24), ["float32"] * 2
+    agrees("Attention", X, w, bias, None, PAST, types=types, num_heads=2, unidirectional=1)
+    sizes = {"qkv_hidden_sizes": [6, 6, 12], "scale": 0.2}
+    agrees("Attention", X, w, bias, None, None, normal(1, 2, 3, 3), num_heads=2, **sizes)
+    inputs = levels(2, 3, 8), levels(8, 24), bias, SCALE, SCALE / 9, int32(3, 2), ZERO, ZERO
+    agrees("QAttention", *inputs, num_heads=2)
+
+
+def test_multi_head_attention():
+    k, v, mask = normal(2, 5, 8), normal(2, 5, 4), levels(2, 5, below=2, dtype=np.int32)
+    agrees("MultiHeadAttention", X, k, v, normal(20), mask, normal(2, 2, 3, 5), num_heads=2)
+    agrees("MultiHeadAttention", X, *PAST, num_heads=2)
+    options = {"num_heads": 2, "unidirectional": 1, "types": ["float32"] * 3}
+    agrees("MultiHeadAttention", X, X * 2, X * 3, None, None, None, *PAST, **options)
+
+
+def test_packed_heads_are_the_same_as_separate_ones():
+    parts = normal(3, 2, 3, 8)
+    expected = oracle(*in_domain("com.microsoft", 1, "MultiHeadAttention", *parts, num_heads=2))
+    packed = np.stack(parts.reshape(3, 2, 3, 2, 4), 3)
+    for given in ([packed], [parts[0], packed[:, :, :, 1:]]):
+        model, inputs = in_domain("com.microsoft", 1, "MultiHeadAttention", *given, num_heads=2)
+        np.testing.assert_allclose(
+            InferenceSession(model).run(inputs)["y0"], expected["y0"], atol=1e-5
+        )
+
+
+@pytest.mark.parametrize("positions", [np.array([2]), np.array([[0, 1, 2], [5, 3, 1]])])
+@pytest.mark.parametrize("interleaved", [0, 1])
+def test_rotary_embedding(positions, interleaved):
+    agrees("RotaryEmbedding", X, positions, *normal(2, 6, 2), interleaved=interleaved)
+
+
+@pytest.mark.parametrize(
+    ("operator", "attributes"),
+    [
+        ("QLinearAveragePool", {"kernel_shape": [2, 2], "channels_last": 1}),
+        ("QLinearGlobalAveragePool", {}),
+        ("QLinearLeakyRelu", {"alpha": 0.3}),
+        ("QLinearSigmoid", {}),
+    ],
+)
+def test_quantised_layers(operator, attributes):
+    inputs = levels(2, 3, 4, 5), SCALE, ZERO, np.float32(0.0173), ZERO
+    agrees(operator, *inputs, types=["uint8"], **attributes)
+
+
+def test_quantised_combinations():
+    a, b = (levels(2, 4), SCALE, ZERO), (levels(1, 4), SCALE / 3, np.uint8(9))
+    result = np.float32(0.0473), ZERO
+    agrees("QLinearAdd", *a, *b, *result, types=["uint8"])
+    agrees("QLinearMul", *a, *b, *result, types=["uint8"])
+    agrees("QLinearConcat", *result, *a, *b, types=["uint8"], axis=0)
+    agrees("QGemm", *a, *b, int32(70), *result, types=["uint8"], transB=1, alpha=0.5)
+
+
+def test_quantised_softmax():
+    inputs = levels(2, 4), SCALE, ZERO, np.float32(1 / 256), np.uint8(0)
+    model, given = in_domain(
+        "com.microsoft", 1, "QLinearSoftmax", *inputs, types=["uint8"], constant=[1, 2, 3, 4]
+    )
+    model.graph.node[0].attribute.append(helper.make_attribute("opset", 13))
+    assert_agrees(model, given)
+
+
+def test_quantised_weights():
+    weights, scales, bias = levels(8, 5), abs(normal(5)), normal(5)
+    agrees("DynamicQuantizeMatMul", X, weights, scales, levels(5), bias)
+    agrees("MatMulIntegerToFloat", levels(3, 8), weights, SCALE, scales, ZERO, levels(5), bias)
+
+
+@pytest.mark.parametrize("zeros", [None, levels(5, 2), normal(5, 3)])
+def test_four_bit_weights(zeros):
+    inputs = normal(2, 40), levels(5, 3, 8), normal(5, 3), zeros
+    agrees("MatMulNBits", *inputs, K=40, N=5, bits=4, block_size=16)
+
+
+def test_an_attribute_that_is_not_built_is_refused_at_load():
+    model, _ = in_domain(
+        "com.microsoft", 1, "Attention", X, normal(8, 24), num_heads=2, do_rotary=1
+    )
+    with pytest.raises(UnsupportedOperators, match="do_rotary"):
+        InferenceSession(model)
