@@ -3,12 +3,12 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import pairwise
 from math import prod
 
 import numpy as np
 
+from engine.frontend.attributes import once_per_node
 from engine.frontend.registry import chosen, operator
 from engine.frontend.stage import Deferred
 from engine.frontend.tensor import Tensor, apply, emit
@@ -105,7 +105,8 @@ def tf_idf_vectorizer(
     pool_strings: tuple[str, ...] = (),
     weights: tuple[float, ...] = (),
 ) -> Tensor:
-    pool = _pool(pool_int64s or pool_strings, ngram_counts, ngram_indexes)
+    listed = pool_int64s or pool_strings
+    pool = once_per_node(x.trace, lambda: _pool(listed, ngram_counts, ngram_indexes))
     parameters = (pool, range(min_gram_length, max_gram_length + 1), max_skip_count)
     tokens = x if x.ndim else x.reshape([1])
     counts = emit(HostMap(_count_ngrams, FLOAT32, parameters, 1, (pool.width,)), tokens)
@@ -125,7 +126,6 @@ class _Pool:
     width: int
 
 
-@lru_cache(maxsize=16)
 def _pool(
     tokens: tuple[int | str, ...], starts: tuple[int, ...], columns: tuple[int, ...]
 ) -> _Pool:
