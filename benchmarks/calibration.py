@@ -44,8 +44,8 @@ RESNET50 = [
     Throughput((32, *IMAGE), 13542, bounded=True),
     Throughput((80, *IMAGE), 15541),
 ]
-# Sequence 128: graphcore/PopRT, benchmarks/bert/README.md. Sequence 256: its examples/bert/README.md,
-# the variant with a fused GELU for fp16; that page names neither its chip nor its partials.
+# Sequence 128: graphcore/PopRT, benchmarks/bert/README.md. Sequence 256: examples/bert/README.md
+# there, with a fused GELU for fp16; that page names neither its chip nor its partials.
 BERT_BASE = [
     Throughput((16, 128), 4817, bounded=True),
     Throughput((128, 128), 5672, bounded=True),

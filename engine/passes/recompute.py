@@ -50,7 +50,8 @@ def recompute_marked(program: Program) -> Program:
 def recompute_to_fit(program: Program, steps: Sequence[Step], target: Target) -> Program:
     """For each step that overflows, worst first, drop what frees most bytes for fewest cycles.
 
-    The copies need memory too, so the caller simulates the result, and may ask again.
+    The program comes back unchanged if some step cannot be helped enough. The copies need memory
+    too, so the caller simulates the result, and may ask again.
     """
     chooser = _Chooser(program, steps)
     excess = np.array([(s.tile_bytes - target.tile_bytes) * target.tiles_per_ipu for s in steps])
@@ -69,7 +70,7 @@ def recompute_to_fit(program: Program, steps: Sequence[Step], target: Target) ->
             if excess[step] > 0 and gap not in chooser.dropped:
                 excess[start + 1 : end] -= chooser.take(gap)
         if excess[step] > 0:
-            break
+            return program
     return _Rewriter(program, chooser.buffers, chooser.dropped).rewritten()
 
 

@@ -90,10 +90,9 @@ def _stages(simulation: Simulation) -> list[records.Stage]:
 def _memory(simulation: Simulation, target: Target) -> records.Memory:
     ipu = max(simulation.ipus, key=lambda ipu: ipu.peak.tile_bytes)
     peak = ipu.peak
-    tile = int(peak.tiles.argmax())
+    tile = int(peak.held.argmax())
     weights = int(ipu.weight_tiles[tile])
-    at_work = tile < peak.cost.tiles
-    temporaries, exchange = peak.cost.temporary_bytes * at_work, peak.cost.exchange_bytes * at_work
+    temporaries, exchange = peak.cost.temporary_bytes, peak.cost.exchange_bytes
     activations = peak.tile_bytes - weights - temporaries - exchange - ipu.code_bytes
     tensors = [
         records.LiveTensor(v.name, kind, datatype_name(v.dtype), list(v.shape), v.nbytes)

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from engine.compiler import compile_program
 from engine.errors import Refusal
-from engine.options import CompileOptions
 from engine.profile.records import Remedy, Sweep, SweepPoint
 from engine.runtime.requests import Shapes
 from engine.signature import DYNAMIC, Signature
-from simulator.target import MAX_IPUS, TARGETS, Target
+from simulator.program import Program
+from simulator.target import MAX_IPUS, TARGETS
+from simulator.tiles.estimate import Estimate
+from simulator.tiles.simulation import simulate
 
 if TYPE_CHECKING:
     from engine.runtime.compiled import CompiledModel
 
 MAX_BATCH = 1 << 16
+
+# Changes, each with its outcome. They are compiled only as they are asked for.
+Trials = Iterable[tuple[str, Estimate | None]]
 
 
 def batched_inputs(signature: Signature, shapes: Shapes) -> list[str]:
@@ -30,69 +35,72 @@ def batched_inputs(signature: Signature, shapes: Shapes) -> list[str]:
     return [name for name in dynamic if shapes[name][0] == shapes[dynamic[0]][0]]
 
 
-def search_batches(model: CompiledModel, shapes: Shapes, limit: int = MAX_BATCH) -> Sweep:
+def search_batches(model: CompiledModel, shapes: Shapes) -> Sweep:
     """Double the batch until it does not fit, and then bisect."""
-    names = batched_inputs(model.model.signature, shapes)
     points: dict[int, SweepPoint] = {}
-    fitting, failing = 0, limit + 1
+    fitting, failing = 0, MAX_BATCH + 1
     while fitting + 1 < failing:
-        batch = min(2 * fitting or 1, limit) if failing > limit else (fitting + failing) // 2
-        point = _try_batch(model, {**shapes, **{n: (batch, *shapes[n][1:]) for n in names}}, batch)
-        if point:
-            points[batch] = point
-        if point and point.fits:
+        batch = (2 * fitting or 1) if failing > MAX_BATCH else (fitting + failing) // 2
+        if found := _at_batch(model, shapes, batch):
+            seconds = found.cycles / model.device.target.clock_hz
+            rate = batch / seconds if seconds else 0.0
+            points[batch] = SweepPoint(
+                batch, found.fits, found.peak_tile_bytes, found.cycles, seconds, rate
+            )
+        if found and found.fits:
             fitting = batch
         else:
             failing = batch
     return Sweep([points[batch] for batch in sorted(points)], fitting, failing in points)
 
 
-def _try_batch(model: CompiledModel, shapes: Shapes, batch: int) -> SweepPoint | None:
-    try:
-        traced = model.trace(shapes).program
-    except Refusal:  # the model cannot take this batch, or it breaks a limit
-        return None
-    target = model.device.target
-    found = compile_program(traced, target, model.options).estimate
-    seconds = found.cycles / target.clock_hz
-    rate = batch / seconds if seconds else 0.0
-    return SweepPoint(batch, found.fits, found.peak_tile_bytes, found.cycles, seconds, rate)
-
-
 def find_remedies(model: CompiledModel, shapes: Shapes) -> list[Remedy]:
     """The changes that make a model fit, each tried alone; failing that, fp16 on more IPUs."""
-    traced, target, options = model.trace(shapes).program, model.device.target, model.options
+    target, options = model.device.target, model.options
+    program, traced = model.executable(shapes).compiled.program, model.trace(shapes).program
 
-    def check(change: str, target: Target, options: CompileOptions) -> Iterator[Remedy]:
-        found = compile_program(traced, target, options).estimate
-        if found.fits:
-            yield Remedy(change, found.peak_tile_bytes, found.cycles / target.clock_hz)
-
-    def fewest_ipus(prefix: str, options: CompileOptions) -> list[Remedy]:
-        for ipus in (
-            1 << power for power in range(target.ipus.bit_length(), MAX_IPUS.bit_length())
-        ):
-            if found := list(check(f"{prefix}ipus={ipus}", replace(target, ipus=ipus), options)):
-                return found
+    def first_fit(trials: Trials) -> list[Remedy]:
+        for change, found in trials:
+            if found and found.fits:
+                return [Remedy(change, found.peak_tile_bytes, found.cycles / target.clock_hz)]
         return []
 
-    remedies = list(_smaller_batch(model, shapes))
-    halved = replace(options, precision="fp16")
-    if halved != options:
-        remedies += check("precision=fp16", target, halved)
-    if options.recompute != "auto":
-        remedies += check("recompute=auto", target, replace(options, recompute="auto"))
-    if (tiles := TARGETS[target.name].tiles_per_ipu) > target.tiles_per_ipu:
-        remedies += check(f"tiles_per_ipu={tiles}", replace(target, tiles_per_ipu=tiles), options)
-    remedies += fewest_ipus("", options)
-    if not remedies and halved != options:
-        remedies += fewest_ipus("precision=fp16 with ", halved)
+    def on_devices(program: Program, field: str, counts: Iterable[int], prefix: str = "") -> Trials:
+        for count in counts:
+            larger = replace(target, **{field: count})  # type: ignore[arg-type]
+            found = simulate(program, larger, half_partials=options.partials == "fp16").estimate
+            yield f"{prefix}{field}={count}", found
+
+    more_ipus = [1 << power for power in range(target.ipus.bit_length(), MAX_IPUS.bit_length())]
+    whole_chip = {TARGETS[target.name].tiles_per_ipu} - {target.tiles_per_ipu}
+    remedies = first_fit(_smaller_batches(model, shapes))
+    halved = None
+    if options.precision != "fp16":
+        halved = compile_program(traced, target, replace(options, precision="fp16"))
+        remedies += first_fit([("precision=fp16", halved.estimate)])
+    if options.recompute == "none":
+        recomputed = compile_program(traced, target, replace(options, recompute="auto"))
+        remedies += first_fit([("recompute=auto", recomputed.estimate)])
+    remedies += first_fit(on_devices(program, "ipus", more_ipus))
+    remedies += first_fit(on_devices(program, "tiles_per_ipu", whole_chip))
+    if halved and not remedies:
+        return first_fit(on_devices(halved.program, "ipus", more_ipus, "precision=fp16 with "))
     return remedies
 
 
-def _smaller_batch(model: CompiledModel, shapes: Shapes) -> Iterator[Remedy]:
-    if names := batched_inputs(model.model.signature, shapes):
-        sweep = search_batches(model, shapes, min(shapes[names[0]][0] - 1, MAX_BATCH))
-        for point in sweep.points:
-            if point.batch == sweep.largest_batch:
-                yield Remedy(f"batch {point.batch}", point.peak_tile_bytes, point.seconds)
+def _smaller_batches(model: CompiledModel, shapes: Shapes) -> Trials:
+    """Falling powers of two, unless even one sample is too many."""
+    names = batched_inputs(model.model.signature, shapes)
+    given = shapes[names[0]][0] if names else 0
+    if given > 1 and (single := _at_batch(model, shapes, 1)) and single.fits:
+        for power in reversed(range((given - 1).bit_length())):
+            yield f"batch {1 << power}", _at_batch(model, shapes, 1 << power)
+
+
+def _at_batch(model: CompiledModel, shapes: Shapes, batch: int) -> Estimate | None:
+    names = batched_inputs(model.model.signature, shapes)
+    try:
+        stage = model.trace({**shapes, **{name: (batch, *shapes[name][1:]) for name in names}})
+    except Refusal:  # the model cannot take this batch, or it breaks a limit
+        return None
+    return compile_program(stage.program, model.device.target, model.options).estimate

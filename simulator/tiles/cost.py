@@ -36,9 +36,12 @@ class Cost(NamedTuple):
         return Cost(self.sync * times, self.exchange * times, self.compute * times, *self[3:])
 
 
+FREE = Cost()
+
+
 def in_turn(costs: Sequence[Cost]) -> Cost:
     """Phases that run one after another add their cycles, and reuse each other's memory."""
     if len(costs) < 2:
-        return costs[0] if costs else Cost()
+        return costs[0] if costs else FREE
     sync, exchange, compute, *_ = map(sum, zip(*costs, strict=True))
     return Cost(sync, exchange, compute, *max(costs, key=lambda cost: cost.working_bytes)[3:])

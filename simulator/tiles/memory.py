@@ -32,6 +32,9 @@ class TileMemory:
         self.total_bytes = tiles * reserved_bytes
         self._next_tile = 0
 
+    def fullest(self) -> int:
+        return int(self.used[self.used.argmax()])  # quicker than `max`
+
     def allocate(self, nbytes: int) -> Allocation:
         share, count = spread(nbytes, len(self.used))
         allocation = Allocation(self._next_tile, count, share)
@@ -43,7 +46,9 @@ class TileMemory:
         self._add(allocation.first_tile, allocation.tile_count, -allocation.share)
 
     def _add(self, first: int, count: int, share: int) -> None:
-        self.used[first : first + count] += share
-        if (wrapped := first + count - len(self.used)) > 0:
-            self.used[:wrapped] += share
+        held = self.used[first : first + count]
+        held += share
+        if wrapped := count - len(held):
+            held = self.used[:wrapped]
+            held += share
         self.total_bytes += count * share

@@ -16,6 +16,7 @@ from simulator.target import Target
 from simulator.tiles.cost import (
     EXCHANGE_BYTES_PER_CYCLE,
     EXCHANGE_START_CYCLES,
+    FREE,
     LAUNCH_CYCLES,
     LOCAL_BYTES_PER_CYCLE,
     SYNC_CYCLES,
@@ -26,7 +27,7 @@ from simulator.work import Contraction
 WORKERS = 6  # they take turns, so one cycle of a worker is six of its tile
 WIDE_PARTIAL_UNITS = 8  # the matrix units that can add halves into float32 partials
 UNIT_DEPTH_BYTES = 32  # of a row, that the units take at a time: 16 halves or 8 floats
-WEIGHT_LOAD_CYCLES = 200  # to load the units' weights and fill their pipeline
+WEIGHT_LOAD_CYCLES = 170  # to load the units' weights and fill their pipeline
 VECTOR_BYTES_PER_CYCLE = 4  # of multiply-adds without the units, as in a depthwise convolution
 BUDGET_STEP_BYTES = 8 << 10  # budgets are rounded down, so that layers share their plans
 SHORTLIST = 6  # the splits that are tried with passes
@@ -46,7 +47,7 @@ class _Problem(NamedTuple):
 def plan_contraction(work: Contraction, target: Target, half_partials: bool, budget: int) -> Cost:
     """The fastest plan that needs at most `budget` bytes on a tile, or else the smallest."""
     if not work.groups * work.rows * work.depth * work.columns:
-        return Cost()
+        return FREE
     units, operand_bytes, partial_bytes = target.matrix_units, 4, 4
     if work.dtype.itemsize <= 2:  # narrow integers go through the units as halves
         operand_bytes = 2

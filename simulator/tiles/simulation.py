@@ -5,11 +5,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from simulator.dtypes import Array
 from simulator.primitives.control import Loop
 from simulator.program import Node, Program, Value
 from simulator.target import Target
-from simulator.tiles.cost import SYNC_CYCLES, Cost, in_turn
+from simulator.tiles.cost import FREE, SYNC_CYCLES, Cost, in_turn
 from simulator.tiles.estimate import Estimate
 from simulator.tiles.liveness import Buffer, find_buffers
 from simulator.tiles.memory import Allocation, TileMemory
@@ -22,8 +24,10 @@ RUNTIME_BYTES = 16 << 10  # stacks, and the library's vertices
 CODE_BYTES_PER_KIND = 256  # exchange code and vertex state
 CODE_BYTES_PER_CALL = 8
 
-# The shares of a tile between which a plan's budget follows the memory that is free.
-MIN_PLAN_SHARE, MAX_PLAN_SHARE = 0.05, 0.6
+# A plan may use this share of the memory that is free. With less than the minimum it would need
+# so many passes that nobody would call the program a fit.
+PLAN_SHARE = 0.6
+MIN_PLAN_BYTES = 16 << 10
 
 
 class Step(NamedTuple):
@@ -38,8 +42,14 @@ class Peak(NamedTuple):
     step: int | None
     cost: Cost
     tile_bytes: int
-    tiles: Array
+    held: Array  # on each tile, without what the step itself needs
     live: list[Value]
+
+    @property
+    def tiles(self) -> Array:
+        """The bytes on each tile. The step is taken to work on the fullest one and those after."""
+        working = (np.arange(len(self.held)) < self.cost.tiles) * self.cost.working_bytes
+        return self.held + np.roll(working, self.held.argmax())
 
 
 @dataclass(eq=False)
@@ -82,7 +92,7 @@ def simulate(program: Program, target: Target, *, half_partials: bool = False) -
     estimate = Estimate(
         fits=peak_tile_bytes <= target.tile_bytes,
         peak_tile_bytes=peak_tile_bytes,
-        peak_bytes=max((s.total_bytes for s in steps), default=int(ipus[0].peak.tiles.sum())),
+        peak_bytes=max((s.total_bytes for s in steps), default=resident),
         cycles=cycles,
         own_cycles=cycles - sum(step.body_cycles for step in steps),
         body_cycles=walker.body_cycles,
@@ -133,35 +143,26 @@ class _Walker:
                 live[value] = memory.allocate(value.nbytes)
 
         advance(stage.start - 1)
-        step_at_peak, cost_at_peak, tiles_at_peak = None, Cost(), memory.used.copy()
-        highest = 0
+        peak = Peak(None, FREE, memory.fullest(), memory.used.copy(), list(live))
         steps = []
         for at in stage:
             advance(at)
-            cost, body_cycles = self._cost(program.nodes[at], memory, ipu)
-            tiles = memory.used.copy()
-            tiles[: cost.tiles] += cost.working_bytes
-            fullest = int(tiles.max())
-            total = memory.total_bytes + cost.tiles * cost.working_bytes
-            steps.append(Step(ipu, cost, body_cycles, fullest, total))
-            if fullest > highest:
-                highest, step_at_peak, cost_at_peak, tiles_at_peak = fullest, at, cost, tiles
+            used = memory.fullest()
+            cost, body_cycles = self._cost(program.nodes[at], memory, used, ipu)
+            working = cost.working_bytes
+            total = memory.total_bytes + cost.tiles * working
+            steps.append(Step(ipu, cost, body_cycles, used + working, total))
+            if used + working > peak.tile_bytes or peak.step is None:
+                peak = Peak(at, cost, used + working, memory.used.copy(), list(live))
         for allocation in live.values():
             memory.free(allocation)
+        return steps, peak
 
-        until = stage.start - 1 if step_at_peak is None else step_at_peak
-        dead = {value for at, values in deaths.items() if at <= until for value in values}
-        alive = [v for at, values in births.items() if at <= until for v in values if v not in dead]
-        return steps, Peak(
-            step_at_peak, cost_at_peak, int(tiles_at_peak.max()), tiles_at_peak, alive
-        )
-
-    def _cost(self, node: Node, memory: TileMemory, ipu: int) -> tuple[Cost, int]:
+    def _cost(self, node: Node, memory: TileMemory, used: int, ipu: int) -> tuple[Cost, int]:
         """The cost of a step, and how many of its cycles are those of its bodies."""
         if not self.work[node] and not node.primitive.bodies:
-            return Cost(), 0
-        size, used = self.target.tile_bytes, int(memory.used.max())
-        budget = int(min(max(size - used, MIN_PLAN_SHARE * size), MAX_PLAN_SHARE * size))
+            return FREE, 0
+        budget = max(MIN_PLAN_BYTES, int(PLAN_SHARE * (self.target.tile_bytes - used)))
         phases = [price(work, self.target, self.half_partials, budget) for work in self.work[node]]
         if not node.primitive.bodies:
             return in_turn(phases), 0

@@ -64,6 +64,7 @@ def hollow_bert(folder, layers=12, width=768):
         first{n} = Add(attended{n}, h{n}) middle{n} = LayerNormalization(first{n}, gain, shift)
         {dense(f"wide{n}", f"middle{n}", width, 4 * width)} active{n} = Gelu(wide{n})
         {dense(f"narrow{n}", f"active{n}", 4 * width, width)}
-        second{n} = Add(narrow{n}, middle{n}) h{n + 1} = LayerNormalization(second{n}, gain, shift)"""
+        second{n} = Add(narrow{n}, middle{n})
+        h{n + 1} = LayerNormalization(second{n}, gain, shift)"""
     signature = f"(int64[N,S] input_ids, int64[N,S] attention_mask) => (float[N,S,?] h{layers})"
     return save_hollow(folder, f"{signature} {{ {text} }}", shapes, **small)
