@@ -39,6 +39,7 @@ def _saturated(x: Expr) -> Expr:
 _X = Placeholder(1)
 WIDEN = Map((Cast(_X, FLOAT32),))
 ROUND = Map((Cast(_X, FLOAT16),))
+ROUND_OUTPUT = Map((Cast(Cast(_X, FLOAT16), FLOAT32),))  # a fused codelet rounds only at casts
 ROUND_INPUT = Map((_saturated(_X),))
 # An epsilon that guards a division must not become zero.
 ROUND_CONSTANT = Map((_saturated(ops.select(ops.maximum(_X, HALF_TINY), _X, _X > 0)),))
@@ -86,8 +87,7 @@ class _Converter:
     def output(self, value: Value) -> Value:
         if value.dtype != FLOAT32 or value not in self._made:
             return self._made.get(value, value)
-        maker = self._producers[value]
-        return self._cast(WIDEN, self._read(value, FLOAT16, maker), maker)
+        return self._cast(ROUND_OUTPUT, self._made[value], self._producers[value])
 
     def _averages_halves(self, node: Node) -> bool:
         """Such a mean accumulates in float32 as it is, and cannot overflow."""

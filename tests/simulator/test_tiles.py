@@ -1,0 +1,117 @@
+from dataclasses import replace
+from math import prod
+
+import numpy as np
+import pytest
+
+from engine.passes.pipeline import PASSES, run_passes
+from simulator.dtypes import FLOAT16, FLOAT32
+from simulator.target import TARGETS, find_target
+from simulator.tiles.memory import TileMemory, spread
+from simulator.tiles.planner import plan_contraction
+from simulator.tiles.simulation import simulate
+from simulator.work import Contraction
+from tests.support.models import normal, parse
+from tests.support.programs import traced
+
+MK2 = TARGETS["mk2"]
+PLENTY = 1 << 40
+
+
+def simulated(text, target=MK2, **weights):
+    program, _ = run_passes(traced(parse(text, **weights)), PASSES)
+    return simulate(program, target)
+
+
+def live_at_peak(text, **weights):
+    return sorted(value.name for value in simulated(text, **weights).ipus[0].peak.live)
+
+
+@pytest.mark.parametrize(
+    ("nbytes", "expected"),
+    [(0, (0, 0)), (4, (8, 1)), (1000, (128, 8)), (1472 * 800, (800, 1472)), (10**6, (680, 1471))],
+)
+def test_a_tensor_is_spread_in_whole_vectors(nbytes, expected):
+    assert spread(nbytes, 1472) == expected
+
+
+def test_small_tensors_do_not_pile_up_and_all_is_given_back():
+    memory = TileMemory(7)
+    allocations = [memory.allocate(3 * 128) for _ in range(70)]
+    assert memory.used.tolist() == [30 * 128] * 7
+    assert memory.total_bytes == memory.used.sum()
+    for allocation in allocations:
+        memory.free(allocation)
+    assert not memory.used.any()
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_plan_keeps_to_its_budget_and_never_beats_the_peak_rate(seed):
+    random = np.random.default_rng(seed)
+    sizes = [int(2 ** random.uniform(0, top)) for top in (7 * (seed % 2), 15, 12, 12)]
+    work = Contraction(*sizes, [FLOAT16, FLOAT32][seed % 3 == 0])
+    target = find_target("mk2", tiles_per_ipu=int(random.choice([1, 5, 64, 1472])))
+    free, tight = (plan_contraction(work, target, True, budget) for budget in (PLENTY, 16 << 10))
+    peak_rate = target.tiles_per_ipu * (64 if work.dtype == FLOAT16 else 16)
+    assert prod(sizes) / peak_rate <= free.cycles <= tight.cycles
+    assert tight.working_bytes <= 16 << 10
+    assert 1 <= free.tiles <= target.tiles_per_ipu
+
+
+def test_halves_and_half_partials_are_faster_where_the_chip_has_the_units():
+    def cycles(target, dtype, half_partials):
+        work = Contraction(1, 4096, 4096, 4096, dtype)
+        return plan_contraction(work, TARGETS[target], half_partials, PLENTY).compute
+
+    fastest = cycles("mk2", FLOAT16, True)
+    assert cycles("mk2", FLOAT16, False) / fastest == pytest.approx(2, rel=0.15)
+    assert cycles("mk2", FLOAT32, False) / fastest == pytest.approx(4, rel=0.15)
+    assert cycles("mk1", FLOAT16, False) / cycles("mk1", FLOAT16, True) == pytest.approx(1, rel=0.1)
+
+
+def test_a_codelet_costs_the_sum_of_its_operations():
+    def compute(body):
+        [step] = simulated(f"(float[1472,1024] x) => (float[1472,1024] y) {{ {body} }}").steps
+        return step.cost.compute
+
+    assert compute("a = Erf(x) y = Neg(a)") - compute("y = Neg(x)") == 41 * 1024
+
+
+def test_softmax_works_in_place():
+    text = "(float[512,8] x) => (float[512,512] y) { s = MatMul(x, w) y = Softmax(s) }"
+    live = simulated(text, w=normal(8, 512)).ipus[0].peak.live
+    assert sum(value.shape == (512, 512) for value in live) == 1
+
+
+def test_an_operand_that_is_read_later_or_transposed_is_not_overwritten():
+    head = "(float[512,8] x) => (float[512,512] y) { s = MatMul(x, w) "
+    weights = {"w": normal(8, 512)}
+    assert live_at_peak(head + "t = Transpose(s) y = Add(s, t) }", **weights) == ["s", "y"]
+    assert live_at_peak(head + "e = Exp(s) y = MatMul(e, s) }", **weights) == ["e", "s", "y"]
+
+
+def test_a_view_keeps_its_source_alive_and_takes_no_memory():
+    text = """(float[512,8] x) => (float[512,512] y) {
+        s = MatMul(x, w) t = Transpose(s) y = MatMul(t, t) }"""
+    assert live_at_peak(text, w=normal(8, 512)) == ["s", "y"]
+
+
+def test_one_full_tile_is_enough_not_to_fit():
+    text = "(float[40] x) => (float[40] y) { y = Relu(x) }"
+    peak = simulated(text).ipus[0].peak
+    assert np.median(peak.tiles) < peak.tiles.max() == peak.tile_bytes
+    assert simulated(text, replace(MK2, tile_bytes=peak.tile_bytes)).estimate.fits
+    assert not simulated(text, replace(MK2, tile_bytes=peak.tile_bytes - 1)).estimate.fits
+
+
+def test_stages_are_balanced_by_memory_and_their_links_are_costed():
+    widths = [64, 256, 64, 128, 128, 64]  # the weights are as 2, 2, 1, 2, 1
+    weights = {f"w{n}": normal(widths[n], widths[n + 1]) for n in range(5)}
+    layers = " ".join(f"h{n + 1} = MatMul(h{n}, w{n})" for n in range(5))
+    text = f"(float[2,64] h0) => (float[2,64] h5) {{ {layers} }}"
+    one, two, many = (simulated(text, replace(MK2, ipus=n), **weights) for n in (1, 2, 8))
+    assert [ipu.steps for ipu in two.ipus] == [range(2), range(2, 5)]
+    assert [ipu.link_bytes for ipu in two.ipus] == [0, 2 * 64 * 4]
+    assert one.estimate.cycles < two.estimate.cycles < many.estimate.cycles
+    assert len(many.ipus) == 8
+    assert [at for ipu in many.ipus for at in ipu.steps] == list(range(5))
