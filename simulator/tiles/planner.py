@@ -29,11 +29,12 @@ WIDE_PARTIAL_UNITS = 8  # the matrix units that can add halves into float32 part
 UNIT_DEPTH_BYTES = 32  # of a row, that the units take at a time: 16 halves or 8 floats
 WEIGHT_LOAD_CYCLES = 170  # to load the units' weights and fill their pipeline
 VECTOR_BYTES_PER_CYCLE = 4  # of multiply-adds without the units, as in a depthwise convolution
-BUDGET_STEP_BYTES = 8 << 10  # budgets are rounded down, so that layers share their plans
 SHORTLIST = 6  # the splits that are tried with passes
 
 # Ways to split one axis: dense where rounding matters, and then about a third apart.
 _LADDER = np.unique(np.round(2 ** np.arange(0, 11, 0.4)))
+# A block's axis is cut into its extent to one of these powers.
+_POWERS = (0, 0.1, 0.2, 0.3, 0.45, 0.6, 0.8, 1)
 
 
 class _Problem(NamedTuple):
@@ -58,7 +59,8 @@ def plan_contraction(work: Contraction, target: Target, half_partials: bool, bud
     problem = _Problem(work, target.tiles_per_ipu, units, operand_bytes, partial_bytes)
     cost, _ = _in_one_pass(problem)
     if cost.working_bytes > budget:
-        cost = _in_passes(problem, budget - budget % BUDGET_STEP_BYTES)
+        spare_bits = max(0, budget.bit_length() - 2)  # rounded down, so that layers share plans
+        cost = _in_passes(problem, budget >> spare_bits << spare_bits)
     return cost.repeated(work.repeats)
 
 
@@ -76,10 +78,11 @@ def _in_one_pass(problem: _Problem) -> tuple[Cost, Array]:
 @lru_cache(maxsize=4096)
 def _in_passes(problem: _Problem, budget: int) -> Cost:
     _, shortlist = _in_one_pass(problem)
+    kept = shortlist.shape[1]
     blocks = np.array(problem.work[:4], float) / shortlist.min(axis=1)
-    counts = [np.unique(np.geomspace(1, max(1, extent), 8).round()) for extent in blocks]
-    passes = np.stack(np.meshgrid(*counts)).reshape(4, -1)
-    costs = _price(problem, shortlist.repeat(passes.shape[1], axis=1), np.tile(passes, SHORTLIST))
+    counts = [sorted({round(extent**power) for power in _POWERS}) for extent in blocks.tolist()]
+    passes = np.array(np.meshgrid(*counts), float).reshape(4, -1)
+    costs = _price(problem, shortlist.repeat(passes.shape[1], axis=1), np.tile(passes, kept))
     excess = np.maximum(costs[3] + costs[4] - budget, 0)
     return Cost(*map(int, costs[:, np.lexsort([costs[:3].sum(axis=0), excess])[0]]))
 

@@ -162,15 +162,22 @@ class _Walker:
         """The cost of a step, and how many of its cycles are those of its bodies."""
         if not self.work[node] and not node.primitive.bodies:
             return FREE, 0
-        budget = max(MIN_PLAN_BYTES, int(PLAN_SHARE * (self.target.tile_bytes - used)))
-        phases = [price(work, self.target, self.half_partials, budget) for work in self.work[node]]
+        free = self.target.tile_bytes - used
+        own = self._price(node, free)
+        if own.working_bytes > free:
+            # Report the least that it needs, and the time that it would take if it had room.
+            own = Cost(*self._price(node, self.target.tile_bytes)[:3], *own[3:])
         if not node.primitive.bodies:
-            return in_turn(phases), 0
+            return own, 0
         runs = [self._run_body(body, memory, ipu) for body in node.primitive.bodies]
         needed = max(tile_bytes for _, tile_bytes in runs) - used
         inside = self._assume(node, max((cost for cost, _ in runs), key=lambda cost: cost.cycles))
         inside = Cost(*inside[:3], 0, needed, self.target.tiles_per_ipu)
-        return in_turn([*phases, inside]), inside.cycles
+        return in_turn([own, inside]), inside.cycles
+
+    def _price(self, node: Node, free: int) -> Cost:
+        budget = max(MIN_PLAN_BYTES, int(PLAN_SHARE * free))
+        return in_turn([price(w, self.target, self.half_partials, budget) for w in self.work[node]])
 
     def _run_body(self, body: Program, memory: TileMemory, ipu: int) -> tuple[Cost, int]:
         """The cost of one run, and the fullest tile. A body's inputs are its caller's buffers."""

@@ -23,8 +23,15 @@ def simulated(text, target=MK2, **weights):
     return simulate(program, target)
 
 
-def live_at_peak(text, **weights):
-    return sorted(value.name for value in simulated(text, **weights).ipus[0].peak.live)
+def squares_live(body):
+    """How many tensors the size of `s` are live at each step after the one that makes it."""
+    text = f"(float[2048,8] x) => (float[2048,2048] y) {{ s = MatMul(x, w) {body} }}"
+    simulation = simulated(text, w=normal(8, 2048))
+    resident = simulation.ipus[0].resident_bytes
+    return [
+        round((step.total_bytes - step.cost.tiles * step.cost.working_bytes - resident) / 2**24)
+        for step in simulation.steps[1:]
+    ]
 
 
 @pytest.mark.parametrize(
@@ -77,23 +84,18 @@ def test_a_codelet_costs_the_sum_of_its_operations():
     assert compute("a = Erf(x) y = Neg(a)") - compute("y = Neg(x)") == 41 * 1024
 
 
-def test_softmax_works_in_place():
-    text = "(float[512,8] x) => (float[512,512] y) { s = MatMul(x, w) y = Softmax(s) }"
-    live = simulated(text, w=normal(8, 512)).ipus[0].peak.live
-    assert sum(value.shape == (512, 512) for value in live) == 1
+@pytest.mark.parametrize("body", ["y = Softmax(s)", "y = MeanVarianceNormalization<axes=[1]>(s)"])
+def test_softmax_and_normalisation_work_in_place(body):
+    assert set(squares_live(body)) == {1}
 
 
-def test_an_operand_that_is_read_later_or_transposed_is_not_overwritten():
-    head = "(float[512,8] x) => (float[512,512] y) { s = MatMul(x, w) "
-    weights = {"w": normal(8, 512)}
-    assert live_at_peak(head + "t = Transpose(s) y = Add(s, t) }", **weights) == ["s", "y"]
-    assert live_at_peak(head + "e = Exp(s) y = MatMul(e, s) }", **weights) == ["e", "s", "y"]
+def test_an_operand_that_is_transposed_or_read_later_is_not_overwritten():
+    assert squares_live("t = Transpose(s) y = Add(s, t)") == [1, 2]
+    assert squares_live("m = ReduceMax(s) e = Sub(s, m) y = MatMul(e, s)") == [1, 2, 3]
 
 
 def test_a_view_keeps_its_source_alive_and_takes_no_memory():
-    text = """(float[512,8] x) => (float[512,512] y) {
-        s = MatMul(x, w) t = Transpose(s) y = MatMul(t, t) }"""
-    assert live_at_peak(text, w=normal(8, 512)) == ["s", "y"]
+    assert squares_live("t = Transpose(s) y = MatMul(t, t)") == [1, 2]
 
 
 def test_one_full_tile_is_enough_not_to_fit():

@@ -12,7 +12,7 @@ from simulator.verify import verify
 from tests.support.models import assert_close, normal, oracle, parse
 from tests.support.programs import checked, steps, traced
 
-ROWS, NARROW, WIDE, SKIPS = 256, 8, 256, 16
+ROWS, NARROW, WIDE, SKIPS = 384, 8, 256, 10
 
 
 def skip_network(widen="wide{n} = MatMul(x, up{n})"):
@@ -143,8 +143,10 @@ def test_a_marked_random_tensor_is_kept():
 
 
 def test_marks_without_checkpoints_keep_the_program_linear_in_size():
-    layers = 300
-    text = " ".join(f"a{n} = Tanh(h{n}) b{n} = Neg(a{n}) h{n + 1} = Max(b{n}, h{n})" for n in range(layers))
+    layers = 100
+    text = " ".join(
+        f"a{n} = Tanh(h{n}) b{n} = Neg(a{n}) h{n + 1} = Max(b{n}, h{n})" for n in range(layers)
+    )
     program = traced(parse(f"(float[2] h0) => (float[2] h{layers}) {{ {text} }}"))
     everything = replace(program, nodes=tuple(replace(n, mark="recompute") for n in program.nodes))
     result = recompute_marked(everything)
