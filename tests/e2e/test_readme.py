@@ -1,0 +1,75 @@
+"""The README's commands, run as written, and the published MiniLM that they deploy."""
+
+import re
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+import tritonclient.http as triton
+
+from tests.support.models import assert_close, oracle
+from tests.support.server import ENVIRONMENT, ROOT, Server
+
+pytestmark = pytest.mark.models
+
+
+def blocks(language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+
+
+def output_of(*command, cwd=None):
+    return subprocess.run(
+        command, cwd=cwd, env=ENVIRONMENT, check=True, stdout=subprocess.PIPE, text=True
+    ).stdout
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("readme")
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    with Server(None, cwd=folder) as server:
+        yield server
+
+
+@pytest.fixture(scope="module", autouse=True)
+def printed(server, folder):
+    script = "\n".join(blocks("sh")).replace("http://127.0.0.1:8000", server.url)
+    return output_of("sh", "-ec", script, cwd=folder)
+
+
+def test_the_commands_deploy_embed_and_report(printed, folder):
+    assert re.search(r'"name": ?"last_hidden_state".*"shape": ?\[1, ?4, ?384\]', printed)
+    assert '"error"' not in printed
+    assert "<svg" in (folder / "report.html").read_text()
+
+
+def test_the_python_example(folder):
+    [script] = blocks("python")
+    assert output_of(sys.executable, "-c", script, cwd=folder).startswith("fits: True")
+
+
+@pytest.mark.parametrize("lengths", [[8], [19, 12, 5], [128]])
+def test_minilm_agrees_with_onnxruntime(server, folder, lengths):
+    mask = (np.arange(max(lengths)) < np.array(lengths)[:, None]).astype(np.int64)
+    ids = np.random.default_rng(lengths).integers(1000, 20000, mask.shape) * mask
+    feed = {"input_ids": ids, "attention_mask": mask, "token_type_ids": mask * 0}
+    inputs = [
+        triton.InferInput(n, x.shape, "INT64").set_data_from_numpy(x) for n, x in feed.items()
+    ]
+    with triton.InferenceServerClient(server.address) as client:
+        result = client.infer("minilm", inputs)
+    expected = oracle(onnx.load(folder / "minilm.onnx"), feed)["last_hidden_state"]
+    assert_close(result.as_numpy("last_hidden_state"), expected)
+    assert result.get_response()["parameters"]["ipu_cycles"] > 0
+
+
+def test_the_sentence_similarity_example(server):
+    script = ROOT / "examples/clients/sentence_similarity.py"
+    sentences = ["A cat sleeps", "Shares fell today", "The kitten is napping"]
+    ranking = output_of(sys.executable, script, "--server", server.address, *sentences)
+    assert [line.split(maxsplit=1)[1] for line in ranking.splitlines()] == sentences[:0:-1]
