@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from engine.batching.proof import PROVED, prove
 from engine.batching.rows import has_open_first_axis
 from engine.batching.verdict import Verdict
-from engine.frontend.stage import LOWERING_FAULTS
+from engine.frontend.faults import LOWERING_FAULTS
 from engine.runtime.cache import Cache, Counters
 from engine.runtime.compiled import CompiledModel
 from engine.signature import DYNAMIC

@@ -140,7 +140,8 @@ class Workbench:
         runner = self._runners[task.model]
         if task.merge:
             try:
-                return Inferred(*runner.run_together(task.calls))
+                merged, verdict = runner.run_together(task.calls)
+                return Inferred(list(map(self._checked, merged)), verdict)
             except Exception as fault:  # a bug of ours: let it fail only those that meet it alone
                 self._reportable(fault)
         outcomes: list[Outcome] = []
@@ -148,7 +149,7 @@ class Workbench:
         for index, call in enumerate(task.calls):
             self._progress.begin_call(index)
             try:
-                outcomes.append(runner.run_alone(call))
+                outcomes.append(self._checked(runner.run_alone(call)))
             except Exception as fault:
                 outcomes.append(self._reportable(fault))
             if time.monotonic() > deadline:
@@ -167,6 +168,9 @@ class Workbench:
             return Device(**chosen | what_if, threads=settings.threads_per_device)
         except DeviceError as error:
             raise InvalidOption(str(error)) from error
+
+    def _checked(self, outcome: Outcome) -> Outcome:
+        return self._reportable(outcome) if isinstance(outcome, EngineError) else outcome
 
     def _reportable(self, fault: Exception) -> EngineError:
         """The error that a caller may see. A bug's traceback is kept for the log."""

@@ -11,8 +11,7 @@ import pytest
 
 from engine.pool import ModelSpec, Pool, PoolSettings
 from tests.support.models import parse
-
-DOUBLE = "(float[N, M] x) => (float[N, M] y, float[N, M] z) { y = Add(x, x)  z = Neg(x) }"
+from tests.support.workloads import DOUBLE
 
 
 class Bench:

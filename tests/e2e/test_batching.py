@@ -1,0 +1,54 @@
+"""Concurrent callers of a real server get the answers that they would get alone."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from tests.support.models import assert_close, normal, oracle, parse
+from tests.support.server import Server, arrays
+from tests.support.workloads import DOUBLE, stopped, wait_for_busy, wait_for_queue
+
+CALLERS = 9
+LAYER = "(float[N, 4] x) => (float[N, 4] y) { h = MatMul(x, w)  y = Softmax<axis = 1>(h) }"
+QUANTISED = """(float[N, 4] x) => (float[N, 4] y) {
+    q, scale, zero = DynamicQuantizeLinear(x)  y = DequantizeLinear(q, scale, zero) }"""
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("models")) as server:
+        yield server
+
+
+def at_once(server, name, requests):
+    """The first holds up the device until all the others are in the queue."""
+    with ThreadPoolExecutor(len(requests)) as threads:
+        with stopped(server):
+            calls = [threads.submit(server.post, name, **requests[0])]
+            wait_for_busy(server)
+            calls += [threads.submit(server.post, name, **request) for request in requests[1:]]
+            wait_for_queue(server, name, len(requests) - 1)
+        return [call.result() for call in calls]
+
+
+@pytest.mark.parametrize(("name", "text", "rows"), [("layer", LAYER, 8), ("int8", QUANTISED, 1)])
+def test_requests_are_merged_only_where_no_answer_changes(server, name, text, rows):
+    model = parse(text, w=normal(4, 4))
+    server.put(name, model)
+    inputs = [{"x": normal(1, 4, seed=n) * np.float32(1 + n * n)} for n in range(CALLERS)]
+    responses = at_once(server, name, [{"inputs": x} for x in inputs])
+    for x, response in zip(inputs, responses, strict=True):
+        assert_close(arrays(response)["y"], oracle(model, x)["y"])
+    assert [r.json()["parameters"]["batch_size"] for r in responses] == [1] + [rows] * 8
+    [proof] = [e for e in server.events if e.get("model") == name and "proved" in e]
+    assert ("DynamicQuantizeLinear_q" in proof["reason"]) == (rows == 1)
+
+
+def test_each_caller_of_a_batch_gets_the_outputs_that_it_asked_for(server):
+    server.put("double", parse(DOUBLE))
+    wanted = ["y", "z", "y"]
+    requests = [{"inputs": {"x": normal(1, 2)}, "outputs": [{"name": name}]} for name in wanted]
+    responses = at_once(server, "double", requests)
+    assert [list(arrays(response)) for response in responses] == [[name] for name in wanted]
+    assert responses[-1].json()["parameters"]["batch_size"] == 2

@@ -1,0 +1,19 @@
+import onnx
+import pytest
+
+from engine.batching.runner import Runner
+from engine.frontend.load import load_model
+from engine.options import CompileOptions
+from engine.runtime.compiled import CompiledModel
+from simulator import Device
+
+
+@pytest.fixture
+def runner_of(tmp_path):
+    def runner_of(model, *, insists=False, **device):
+        path = tmp_path / f"{len(list(tmp_path.iterdir()))}.onnx"
+        onnx.save(model, path)
+        compiled = CompiledModel(load_model(path), Device(**device), CompileOptions())
+        return Runner(compiled, lambda compiling: None, insists=insists)
+
+    return runner_of
