@@ -31,7 +31,11 @@ def encode_response(
             array = top_classes(array, wanted.classes, labels, batched=model.max_batch_size > 0)
         elif class_labels:
             parameters["class_labels"] = class_labels
-        entry = {"name": name, "datatype": datatype_name(array.dtype), "shape": array.shape}
+        entry: dict[str, Any] = {
+            "name": name,
+            "datatype": datatype_name(array.dtype),
+            "shape": array.shape,
+        }
         if wanted.binary:
             blobs.append(to_binary(array))
             parameters["binary_data_size"] = len(blobs[-1])

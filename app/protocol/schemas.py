@@ -63,7 +63,7 @@ class VersionState(BaseModel):
     version: str
     state: State
     reason: str
-    batched: bool = Field(False, description="Whether concurrent requests are merged.")
+    batched: bool = Field(default=False, description="Whether concurrent requests are merged.")
     batching: Verdict | None = None
 
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Awaitable, Callable
 
 from fastapi import APIRouter, Request, Response
+from starlette.types import Message
 
 from app.errors import Disconnected
 from app.gate import Shortcuts
@@ -75,7 +76,7 @@ async def _decode(
 
 async def _unless_disconnected(future: asyncio.Future[Reply], request: Request) -> Reply:
     """Drop the work if the client leaves. After the body, that is all that it can do."""
-    watcher: asyncio.Future[object] | None = None
+    watcher: asyncio.Future[Message] | None = None
 
     def watch() -> None:
         nonlocal watcher
