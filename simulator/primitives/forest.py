@@ -104,7 +104,7 @@ class Forest:
         """[trees, rows]: the node at which each walk ends."""
         table = self._columns_of(x)
         values = table.ravel()
-        ends = self.roots.repeat(len(x), 1)
+        ends: Array = self.roots.repeat(len(x), 1)
         at, walks = ends.ravel(), np.arange(ends.size)
         starts = np.tile(np.arange(0, table.size, table.shape[1]), len(ends))
         for level in range(1, self.depth + 1):
@@ -120,7 +120,8 @@ class Forest:
                 if not at.size:
                     break
         ends.ravel()[walks] = at
-        return ends >> 1
+        ends >>= 1
+        return ends
 
 
 def _depth(children: Array, roots: Array, leaves: Array) -> int:

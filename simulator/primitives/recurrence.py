@@ -8,14 +8,29 @@ from typing import ClassVar, TypeAlias
 import numpy as np
 
 from simulator.dtypes import Array
-from simulator.expr.operations import SIGMOID
-from simulator.expr.tree import Expr
+from simulator.expr.operations import SIGMOID, sigmoid, tanh
+from simulator.expr.tree import Expr, Placeholder
 from simulator.primitive import Kernel, TunedPrimitive
 from simulator.primitives.map import Map
 from simulator.program import Node, TensorType, Value
 from simulator.rows import Labels, combined, reduced
 from simulator.work import Contraction, Elementwise, Work
 from simulator.workspace import Workspace
+
+Activation: TypeAlias = Callable[[int, Array, Array], Kernel]
+HALF = np.array(0.5, np.float32)
+
+
+def _sigmoid(x: Array, out: Array) -> None:
+    np.tanh(np.multiply(x, HALF, out), out)
+    np.add(np.multiply(out, HALF, out), HALF, out)
+
+
+# A step's arrays are so small that arranging them for a codelet would cost more than computing.
+DIRECT_KERNELS: dict[Expr, Kernel] = {
+    sigmoid(Placeholder(1)): _sigmoid,
+    tanh(Placeholder(1)): np.tanh,
+}
 
 
 @dataclass(frozen=True)
@@ -36,13 +51,14 @@ class Recurrence(TunedPrimitive):
 
     def bind(self, inputs: Sequence[Array], outputs: Sequence[Array], space: Workspace) -> Kernel:
         def activation(which: int, x: Array, out: Array) -> Kernel:
-            return Map((self.activations[which],)).bind([x], [out], space)
+            tree = self.activations[which]
+            return DIRECT_KERNELS.get(tree) or Map((tree,)).bind([x], [out], space)
 
         gates = space.scratch(inputs[0].shape[1:], inputs[0].dtype)
         return self._bind_cell(gates, space.scratch(gates.shape, gates.dtype), activation)
 
     @abstractmethod
-    def _bind_cell(self, sums: Array, gates: Array, activation: "Activation") -> Kernel:
+    def _bind_cell(self, sums: Array, gates: Array, activation: Activation) -> Kernel:
         """`sums` and `gates` are scratch, for before and after the activations."""
 
     def work(self, node: Node) -> list[Work]:
@@ -57,9 +73,6 @@ class Recurrence(TunedPrimitive):
         per_row = [reduced(own, {*range(own.ndim)} - {own.ndim - 2}) for own in labels]
         per_row[1] = reduced(labels[1], range(4))
         return [combined(*(own.reshape(1, 1, -1, 1) for own in per_row))] * self.states
-
-
-Activation: TypeAlias = Callable[[int, Array, Array], Kernel]
 
 
 @dataclass(frozen=True)

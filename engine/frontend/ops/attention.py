@@ -39,9 +39,8 @@ def by_head(a: Tensor, b: Tensor) -> Tensor:
     return (grouped @ b.widened()).reshape((batch, heads, length, b.shape[3]))
 
 
-def attention_scores(q: Tensor, k: Tensor, scale: float | None, softcap: float = 0.0) -> Tensor:
-    scores = by_head(q.widened() * (scale or q.shape[3] ** -0.5), k.swapaxes(2, 3))
-    return capped(scores, softcap)
+def attention_scores(q: Tensor, k: Tensor, scale: float | None) -> Tensor:
+    return by_head(q.widened() * (scale or q.shape[3] ** -0.5), k.swapaxes(2, 3))
 
 
 def capped(scores: Tensor, softcap: float) -> Tensor:

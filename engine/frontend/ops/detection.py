@@ -104,8 +104,8 @@ def _survivors(corners: Array, ranked: Array, most: int, overlap: Array) -> Arra
         block = ranked[start : start + BOXES_AT_ONCE]
         block = block[~_overlapping(corners[kept], corners[block], overlap).any(0)]
         beats = np.triu(_overlapping(corners[block], corners[block], overlap), 1)
-        alive = np.ones(len(block), bool)
-        while ((unbeaten := ~beats[alive].any(0)) != alive).any():
+        alive: Array = np.ones(len(block), bool)
+        while ((unbeaten := np.asarray(~beats[alive].any(0))) != alive).any():
             alive = unbeaten
         kept = np.append(kept, block[alive])
     return kept[:most]
@@ -116,4 +116,5 @@ def _overlapping(a: Array, b: Array, overlap: Array) -> Array:
     a, b = a.T[:, :, None], b.T.copy()[:, None, :]
     shared = np.maximum(np.minimum(a[2:], b[2:]) - np.maximum(a[:2], b[:2]), 0).prod(0)
     union = (a[2:] - a[:2]).prod(0) + (b[2:] - b[:2]).prod(0) - shared
-    return np.greater(shared / np.where(union > 0, union, 1), overlap)
+    exceeds: Array = shared / np.where(union > 0, union, 1) > overlap
+    return exceeds

@@ -8,7 +8,7 @@ from typing import Any
 from engine.frontend.attributes import forwards_attributes
 from engine.frontend.ops.indexing import gather_elements, reverse_sequence
 from engine.frontend.registry import chosen, operator
-from engine.frontend.tensor import Tensor, apply, concatenate, iota
+from engine.frontend.tensor import Tensor, apply, concatenate, emit, iota
 from simulator.dtypes import INT64
 from simulator.errors import DeviceError
 from simulator.expr import operations as ops
@@ -19,6 +19,7 @@ from simulator.primitives.recurrence import (
     Recurrence,
     SimpleRecurrence,
 )
+from simulator.primitives.relayout import Relayout
 
 ACTIVATIONS: dict[str, Callable[..., Expr]] = {
     "affine": lambda x, alpha=1.0, beta=0.0: x * alpha + beta,
@@ -83,7 +84,9 @@ class _Layer:
         if weights.shape != (expected := (self.lanes, self.gates * self.width, depth)):
             raise DeviceError(f"expected weights of {list(expected)}, got {list(weights.shape)}")
         split = weights.widened().reshape((self.lanes, self.gates, self.width, depth))
-        return split.transpose((1, 0, 3, 2))
+        turned = split.transpose((1, 0, 3, 2))
+        # BLAS is up to three times slower on small matrices that are transposed.
+        return emit(Relayout((0, 1, 2, 3)), turned) if turned.constant else turned
 
     def vectors(self, packed: Tensor | None, count: int) -> Tensor:
         """Biases or peepholes, as [count, lanes, 1, width]."""

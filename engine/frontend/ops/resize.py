@@ -53,12 +53,12 @@ POLICIES = {"stretch": None, "not_larger": np.min, "not_smaller": np.max}
 
 
 def _triangle(distance: Array) -> Array:
-    return np.maximum(0, 1 - distance)
+    return np.where(distance < 1, 1 - distance, 0)
 
 
 def _cubic(a: float, d: Array) -> Array:
     near, far = ((a + 2) * d - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a
-    return np.select([d <= 1, d < 2], [near, far])
+    return np.where(d <= 1, near, far * (d < 2))
 
 
 @operator("Resize", since=11)

@@ -148,6 +148,24 @@ def test_four_bit_weights(zeros):
     agrees("MatMulNBits", *inputs, K=40, N=5, bits=4, block_size=16)
 
 
+@pytest.mark.parametrize(("length", "past"), [(3, 0), (1, 4)])
+@pytest.mark.parametrize("options", [{}, {"do_rotary": 1, "local_window_size": 2, "softcap": 2.0}])
+def test_group_query_attention(length, past, options):
+    q, (k, v) = normal(2, length, 64), normal(2, 2, length, 32)
+    total = np.int32(past + length)
+    rest = *normal(2, 2, 2, past, 16), int32(total - 1, total - 1), total, *normal(2, 9, 8)
+    options = {"num_heads": 4, "kv_num_heads": 2, "types": ["float32"] * 3, **options}
+    agrees("GroupQueryAttention", q, k, v, *rest, **options)
+    agrees("GroupQueryAttention", np.concatenate([q, k, v], 2), None, None, *rest, **options)
+
+
+def test_an_lstm_with_quantised_weights():
+    ranges = np.full(1, SCALE / 9), np.full(1, ZERO)
+    inputs = X, levels(1, 8, 12), levels(1, 3, 12), normal(1, 24), *[None] * 4, *ranges, *ranges
+    model = in_domain("com.microsoft", 1, "DynamicQuantizeLSTM", *inputs, hidden_size=3)
+    assert_agrees(*model, 1e-2)  # onnxruntime rounds the activations too
+
+
 def test_an_attribute_that_is_not_built_is_refused_at_load():
     model, _ = in_domain(
         "com.microsoft", 1, "Attention", X, normal(8, 24), num_heads=2, do_rotary=1

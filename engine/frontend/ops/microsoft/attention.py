@@ -9,14 +9,17 @@ from engine.frontend.ops.attention import (
     as_bias,
     attention_scores,
     by_head,
+    capped,
     distances,
     join_heads,
     rotary_embedding,
     split_heads,
 )
+from engine.frontend.ops.indexing import tensor_scatter
 from engine.frontend.ops.microsoft.fused import microsoft_operator, plus
 from engine.frontend.ops.quantization import scaled_matmul
 from engine.frontend.ops.reduce import softmax_over
+from engine.frontend.registry import Known
 from engine.frontend.tensor import Tensor, apply, concatenate, iota
 from simulator.dtypes import INT64
 from simulator.errors import DeviceError
@@ -141,6 +144,55 @@ def multi_head_attention(
     q, k, v = (split_heads(x, num_heads) for x in parts)
     k, v = after(past_key, k), after(past_value, v)
     return _attend(q, k, v, mask, attention_bias, **attributes), k, v
+
+
+@microsoft_operator("GroupQueryAttention")
+def group_query_attention(
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    past_key: Tensor | None,
+    past_value: Tensor | None,
+    last_positions: Tensor,
+    total_length: Known,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+    *,
+    do_rotary: int = 0,
+    kv_num_heads: int,
+    local_window_size: int = -1,
+    num_heads: int,
+    rotary_interleaved: int = 0,
+    scale: float | None = None,
+    softcap: float = 0.0,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's new keys and values go into the cache where its own past ends."""
+    (batch, length, hidden), total = q.shape, total_length.item()
+    if k is None or v is None:
+        size = hidden // (num_heads + 2 * kv_num_heads)
+        q, k, v = _thirds(q, (num_heads * size, kv_num_heads * size, kv_num_heads * size))
+    q, k, v = split_heads(q, num_heads), split_heads(k, kv_num_heads), split_heads(v, kv_num_heads)
+    starts = apply(ops.relu, last_positions.astype(INT64).reshape([batch]) + (1 - length))
+    if do_rotary:
+        if cos is None or sin is None:
+            raise DeviceError("do_rotary needs the tables of cosines and sines")
+        positions = starts.along(0, 2) + iota(q.trace, length)
+        turning = {"interleaved": rotary_interleaved, "rotary_embedding_dim": 2 * cos.shape[1]}
+        q, k = (rotary_embedding(x, cos, sin, positions, **turning) for x in (q, k))
+
+    def cached(past: Tensor | None, new: Tensor) -> Tensor:
+        room = max(0, total - (past.shape[2] if past else 0))
+        cache = after(past, new.zero().broadcast_to((*new.shape[:2], room, new.shape[3])))
+        return tensor_scatter(cache, new, starts)
+
+    k, v = cached(past_key, k), cached(past_value, v)
+    scores = capped(attention_scores(q, k.slice(2, 0, total), scale), softcap)
+    ahead = distances(scores, starts.along(0, 4))
+    bias = as_bias(ahead <= 0, scores)
+    if local_window_size > 0:
+        bias = bias + as_bias(ahead > -local_window_size, scores)
+    y = by_head(softmax_over(scores + bias, [-1]), v.slice(2, 0, total))
+    return join_heads(y).astype(q.dtype), k, v
 
 
 @microsoft_operator("RotaryEmbedding")

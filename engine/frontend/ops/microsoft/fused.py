@@ -107,10 +107,8 @@ def fused_matmul(
 
 
 def _activated(x: Tensor, name: str, parameters: Sequence[float]) -> Tensor:
-    if not name:
-        return x
-    formula = chosen("activation", name.lower(), {**ACTIVATIONS, "clip": ops.clamp})
-    return apply(formula, x, *parameters)
+    formulas = ACTIVATIONS | {"clip": ops.clamp}
+    return apply(chosen("activation", name.lower(), formulas), x, *parameters) if name else x
 
 
 @microsoft_operator("FusedGemm")

@@ -17,6 +17,7 @@ from engine.frontend.ops.quantization import (
     quantize,
     scaled_matmul,
 )
+from engine.frontend.ops.recurrent import lstm
 from engine.frontend.ops.reduce import softmax_over
 from engine.frontend.registry import chosen
 from engine.frontend.tensor import Tensor, apply, concatenate
@@ -118,6 +119,34 @@ def dynamic_quantize_matmul(
 ) -> Tensor:
     a, a_scale, a_zero = dynamic_quantize(a)
     return matmul_integer_to_float(a, b, a_scale, b_scale, a_zero, b_zero, bias)
+
+
+@microsoft_operator("DynamicQuantizeLSTM")
+@forwards_attributes(lstm)
+def quantized_lstm(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    bias: Tensor | None,
+    lengths: Tensor | None,
+    h: Tensor | None,
+    c: Tensor | None,
+    peepholes: Tensor | None,
+    w_scale: Tensor,
+    w_zero: Tensor,
+    r_scale: Tensor,
+    r_zero: Tensor,
+    **attributes: Any,
+) -> tuple[Tensor, ...]:
+    """Only the weights are quantised here; onnxruntime also rounds the inputs and states."""
+
+    def restored(weights: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+        per_lane = (weights.shape[0], scale.size // weights.shape[0], 1)
+        centred = transposed(weights).astype(FLOAT32) - zero.astype(FLOAT32).reshape(per_lane)
+        return centred * scale.reshape(per_lane)
+
+    w, r = restored(w, w_scale, w_zero), restored(r, r_scale, r_zero)
+    return lstm(x, w, r, bias, lengths, h, c, peepholes, **attributes)
 
 
 def _unpacked(packed: Tensor, bits: int, rows: int, count: int) -> Tensor:

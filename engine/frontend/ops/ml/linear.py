@@ -6,6 +6,7 @@ from itertools import combinations
 import numpy as np
 
 from engine.frontend.attributes import once_per_node
+from engine.frontend.ops.elementwise import power
 from engine.frontend.ops.ml.scores import (
     Floats,
     Ints,
@@ -90,7 +91,7 @@ def _similarities(x: Tensor, vectors: Tensor, kernel_type: str, parameters: Floa
 
     kernels: dict[str, Callable[[], Tensor]] = {
         "LINEAR": lambda: x @ vectors,
-        "POLY": lambda: apply(ops.power, x @ vectors * gamma + offset, degree),
+        "POLY": lambda: power(x @ vectors * gamma + offset, x.like(degree)),
         "RBF": radial,
         "SIGMOID": lambda: apply(ops.tanh, x @ vectors * gamma + offset),
     }
