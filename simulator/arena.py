@@ -2,15 +2,23 @@
 
 import mmap
 from bisect import insort
+from contextlib import suppress
+from math import prod
 from typing import Protocol
 from weakref import WeakSet
 
 import numpy as np
 
-from simulator.dtypes import Array
+from simulator.dtypes import Array, DType, Shape
 
 ALIGNMENT = 64
 FIRST_BYTES = 64 << 20  # address space only: a page costs nothing until it is touched
+
+
+def aligned_empty(shape: Shape, dtype: DType) -> Array:
+    """Like `np.empty`, but no vector that is loaded from it straddles two cache lines."""
+    memory = np.empty(prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % ALIGNMENT)
 
 
 class ArenaFull(Exception):
@@ -32,7 +40,9 @@ class Arena:
         for tenant in self.tenants:
             tenant.unbind()
         self.tenants.clear()
-        pages = mmap.mmap(-1, max(FIRST_BYTES, 2 * needed_bytes), flags=mmap.MAP_PRIVATE)
+        pages = mmap.mmap(-1, max(FIRST_BYTES, needed_bytes * 5 // 4), flags=mmap.MAP_PRIVATE)
+        with suppress(AttributeError, OSError):  # not every system has huge pages
+            pages.madvise(mmap.MADV_HUGEPAGE)
         self.memory = np.frombuffer(pages, np.uint8)
 
 

@@ -3,14 +3,14 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from simulator.arena import Arena
+from simulator.blas import one_thread
 from simulator.errors import DeviceError
 from simulator.target import find_target
+from simulator.team import Team, configure_numpy
 
 
 class Device:
@@ -23,16 +23,13 @@ class Device:
             raise DeviceError(f"threads is {threads}, but must be 1 or more")
         self.target = find_target(target, ipus, tiles_per_ipu)
         self.threads = threads
+        self.team = Team(threads)
         self.arena = Arena()
         self._turn = threading.RLock()
 
     @contextmanager
     def turn(self) -> Iterator[None]:
         """Have the device to oneself, with one BLAS thread, and NaN as a value like any other."""
-        with self._turn, _blas().limit(limits=1), np.errstate(all="ignore"):
+        with self._turn, one_thread(), np.errstate():
+            configure_numpy()
             yield
-
-
-@cache
-def _blas() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")

@@ -20,6 +20,16 @@ class Workspace(ABC):
     def routine(self, body: Program) -> Routine:
         """A way to run a nested program. The arrays that it returns are the caller's."""
 
+    def threads_for(self, nanoseconds: float) -> int:
+        """How many threads should share work that would take one of them about so long."""
+        return 1
+
+    def spread(
+        self, bind_share: Callable[[slice], Callable[..., object]], count: int, threads: int
+    ) -> Callable[..., object]:
+        """One kernel that does `count` jobs, from a kernel for each thread's share of them."""
+        return bind_share(slice(0, count))
+
 
 class Heap(Workspace):
     """The workspace of a kernel that is called once, as in constant folding."""

@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import pairwise
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from engine.host.tune import tune
 from simulator.arena import Allocator
 from simulator.dtypes import Array, DType, Shape
 from simulator.errors import DeviceError
@@ -16,7 +17,10 @@ from simulator.primitive import Kernel
 from simulator.primitives.relayout import Relayout
 from simulator.primitives.view import View
 from simulator.program import Node, Program, TensorType, Value
+from simulator.team import Team
 from simulator.workspace import Routine, Workspace
+
+SHARE_NANOSECONDS = 100_000  # less work than this does not repay waking a thread
 
 
 class KernelFault(Exception):
@@ -71,21 +75,31 @@ class _Buffer:
     holders: int = 0  # the live values that are views of it
 
 
+class Plan(Protocol):
+    """What outlasts a binding."""
+
+    bodies_run: Counter[Program]
+
+    def tuned(self, program: Program) -> Program: ...
+
+
 class Binder(Workspace):
     """Binds one program in a single sweep. Memory is taken when a value is made, and given back
     after the last reader of its last view."""
 
-    def __init__(self, memory: Array, allocator: Allocator, bodies_run: Counter[Program]) -> None:
+    def __init__(self, memory: Array, allocator: Allocator, team: Team, plan: Plan) -> None:
         self._memory = memory
         self._allocator = allocator
-        self._bodies_run = bodies_run
+        self._team = team
+        self._plan = plan
+        self._threads = team.size  # but one inside a thread's share
         self._arrays: dict[Value, Array] = {}
         self._buffers: dict[Value, _Buffer] = {}
         self._late: set[Value] = set()  # their arrays here only show the shape and strides
         self._scratch: list[tuple[int, int]] = []
 
     def bind(self, program: Program) -> BoundProgram:
-        program = tune(program)
+        program = self._plan.tuned(program)
         self._bound = BoundProgram(program)
         self._outputs = set(program.outputs)
         self._arrays = {
@@ -111,14 +125,27 @@ class Binder(Workspace):
 
     def routine(self, body: Program) -> Routine:
         # A body leaves nothing in the arena, so scratch that must outlast a call is taken first.
-        bodies_run = self._bodies_run
-        bound = Binder(self._memory, self._allocator, bodies_run).bind(body)
+        bodies_run = self._plan.bodies_run
+        bound = Binder(self._memory, self._allocator, self._team, self._plan).bind(body)
 
         def counted(inputs: Sequence[Array]) -> list[Array]:
             bodies_run[body] += 1
             return bound(inputs)
 
         return counted
+
+    def threads_for(self, nanoseconds: float) -> int:
+        return max(1, min(self._threads, int(nanoseconds // SHARE_NANOSECONDS)))
+
+    def spread(self, bind_share: Callable[[slice], Kernel], count: int, threads: int) -> Kernel:
+        threads = min(threads, count)
+        if threads == 1:
+            return bind_share(slice(0, count))
+        edges = [-(-count * at // threads) for at in range(threads + 1)]
+        self._threads = 1
+        kernels = [bind_share(slice(*share)) for share in pairwise(edges)]
+        self._threads = self._team.size
+        return partial(self._team.run, kernels)
 
     def _step(self, node: Node, dying: Collection[Value]) -> None:
         inputs = [self._arrays[value] for value in node.inputs]
@@ -153,6 +180,7 @@ class Binder(Workspace):
                 and x.type == node.outputs[written].type
                 and x not in found.values()
                 and self._arrays[x].transpose(order or range(x.ndim)).flags.c_contiguous
+                and self._arrays[x].flags.writeable  # a broadcast is not
             ):
                 found.setdefault(written, x)
         return found

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from engine.host.binder import Binder, BoundProgram
+from engine.host.tune import tune
 from simulator.arena import Allocator, ArenaFull
 from simulator.device import Device
 from simulator.dtypes import Array
@@ -18,12 +19,19 @@ class HostPlan:
         self.device = device
         self.bodies_run: Counter[Program] = Counter()  # in the latest run
         self._bound: BoundProgram | None = None
+        self._tuned: dict[Program, Program] = {}
+
+    def tuned(self, program: Program) -> Program:
+        """Kept, with the weights that it prepared, for when the arena moves."""
+        if program not in self._tuned:
+            self._tuned[program] = tune(program)
+        return self._tuned[program]
 
     def bind(self) -> BoundProgram:
         arena = self.device.arena
         while self._bound is None:
             try:
-                binder = Binder(arena.memory, Allocator(arena.memory.size), self.bodies_run)
+                binder = Binder(arena.memory, Allocator(arena.memory.size), self.device.team, self)
                 self._bound = binder.bind(self.program)
                 arena.tenants.add(self)
             except ArenaFull as full:

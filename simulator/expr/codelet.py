@@ -41,6 +41,10 @@ class Codelet:
     overwrites: tuple[tuple[int, int], ...]  # (input, output) pairs that may be one array
     source: str
 
+    @property
+    def calls(self) -> int:
+        return self.source.count("\n")
+
 
 @dataclass(frozen=True)
 class _Request:
@@ -80,6 +84,7 @@ class _Call(NamedTuple):
     function: str
     operands: list[str]
     result: str
+    in_place: bool  # whether the result may take the place of an operand
 
 
 class _Writer:
@@ -106,12 +111,12 @@ class _Writer:
         inputs = [f"x{at}" for at in range(self.input_count)]
         outputs = [f"y{at}" for at in range(len(self.roots))]
         lines = [f"def codelet({', '.join([*inputs, *outputs, *registers])}):"]
-        for function, operands, result in self.calls:
+        for function, operands, result, _ in self.calls:
             arguments = ", ".join(places.get(operand, operand) for operand in operands)
             lines.append(f"    {function}({arguments}, out={places[result]})")
         source = "\n".join(lines)
         exec(source, self.namespace)
-        last_read = {name: at for at, call in enumerate(self.calls) for name in call.operands}
+        last_read = self._last_reads()
         written = {places[call.result]: at for at, call in enumerate(self.calls)}
         overwrites = tuple(
             (i, o)
@@ -137,8 +142,10 @@ class _Writer:
             name = self._call(tree.operation, operands, dtype, tree)
         else:
             [operand] = tree.operands
-            source = self._read(operand, self.held_as.get(operand, self.types[operand]))
-            name = self._call("convert", [source], dtype, tree)
+            held = self.held_as.get(operand, self.types[operand])
+            name = self._read(operand, held)
+            if held != dtype:
+                name = self._call("convert", [name], dtype, tree)
         self.names[tree, dtype], self.held_as[tree] = name, dtype
 
     def _read(self, tree: Expr, dtype: DType, spread_like: Expr | None = None) -> str:
@@ -158,7 +165,8 @@ class _Writer:
 
     def _call(self, function: str, operands: list[str], dtype: DType, tree: Expr) -> str:
         result = f"r{len(self.calls)}"
-        self.calls.append(_Call(function, operands, result))
+        in_place = function not in OPERATIONS or OPERATIONS[function].in_place
+        self.calls.append(_Call(function, operands, result, in_place))
         self.results[result] = Register(dtype, tree in self.narrow)
         return result
 
@@ -172,14 +180,24 @@ class _Writer:
             places[name] = f"y{at}"
         return places
 
+    def _last_reads(self) -> dict[str, int]:
+        """For each name, the first call whose result may be written over it."""
+        return {
+            name: at + (not call.in_place)
+            for at, call in enumerate(self.calls)
+            for name in call.operands
+        }
+
     def _share_registers(self, places: dict[str, str]) -> dict[str, Register]:
         """Give every other result a register, and take it back after the result's last use."""
         registers = {name: kind for name, kind in self.results.items() if kind.fill is not None}
-        last_read = {name: at for at, call in enumerate(self.calls) for name in call.operands}
+        dying: dict[int, list[str]] = {}
+        for name, at in self._last_reads().items():
+            dying.setdefault(at, []).append(name)
         free: dict[Register, list[str]] = {}
         for at, call in enumerate(self.calls):
-            for operand in dict.fromkeys(call.operands):
-                if last_read[operand] == at and places.get(operand) in registers:
+            for operand in dying.get(at, ()):
+                if places.get(operand) in registers:
                     free.setdefault(self.results[operand], []).append(places[operand])
             if call.result not in places:
                 kind = self.results[call.result]

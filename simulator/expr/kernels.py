@@ -1,14 +1,28 @@
-"""The elementwise kernels that numpy lacks. Like a ufunc's, their `out` may be an operand."""
+"""The elementwise kernels that numpy lacks.
+
+Like a ufunc's, their `out` may be an operand, unless their operation says that it is not in place.
+"""
 
 import math
+from functools import lru_cache
 
 import numpy as np
 
-from simulator.dtypes import Array, is_float
+from simulator.dtypes import Array, DType, is_float
+
+# Between these, a sum of exponentials has not overflowed, and its terms that vanished do not count.
+LEAST_TOTAL, GREATEST_TOTAL = 1e-6, 1e30
+SHORT_ROW = 16
 
 
 def select(if_true: Array, if_false: Array, condition: Array, out: Array) -> None:
-    out[...] = np.where(condition, if_true, if_false)
+    if out.dtype.kind in "cO":
+        out[...] = np.where(condition, if_true, if_false)
+    else:  # on the bits, with no branch to mispredict
+        bits, otherwise = _unsigned(out), _unsigned(if_false)
+        np.bitwise_xor(_unsigned(if_true), otherwise, bits)
+        np.multiply(bits, condition, bits)
+        np.bitwise_xor(bits, otherwise, bits)
 
 
 def erf(x: Array, out: Array) -> None:
@@ -55,15 +69,50 @@ def shift_right_sign_extend(x: Array, count: Array, out: Array) -> None:
     np.right_shift(x.view(signed), count.view(signed), out=out.view(signed))
 
 
+def half_scale(x: Array, out: Array) -> None:
+    """The power of two that makes the last place of a half 1, near this float32."""
+    bits = _unsigned(out)
+    np.bitwise_and(_unsigned(x), 0xFF << 23, bits)
+    np.subtract((2 * 127 + 10) << 23, bits, bits)  # 2^e becomes 2^(10 - e)
+    np.minimum(bits, (127 + 24) << 23, out=bits)  # subnormal halves are 2^-24 apart
+
+
 def row_sum(x: Array, out: Array) -> None:
     if is_float(x.dtype):  # BLAS is several times faster than numpy's own sum on short rows
-        np.matmul(x, np.ones((x.shape[-1], 1), x.dtype), out=out)
+        np.matmul(x, _ones(x.shape[-1], x.dtype), out=out)
     else:
         np.add.reduce(x, axis=-1, keepdims=True, out=out)
 
 
 def row_max(x: Array, out: Array) -> None:
-    np.maximum.reduce(x, axis=-1, keepdims=True, out=out)
+    if x.shape[-1] <= SHORT_ROW < out.size // 8:  # numpy's reduction is slow to start each row
+        out[...] = x[..., :1]
+        for at in range(1, x.shape[-1]):
+            np.maximum(out, x[..., at : at + 1], out=out)
+    else:
+        np.maximum.reduce(x, axis=-1, keepdims=True, out=out)
+
+
+def row_dot(a: Array, b: Array, out: Array) -> None:
+    np.vecdot(a, b, out=out[..., 0])
+
+
+def row_softmax(x: Array, undefined: Array, out: Array) -> None:
+    """Subtracting each row's maximum costs as much as the rest, and is seldom needed: try first."""
+    ones = _ones(x.shape[-1], x.dtype)
+    totals = np.exp(x, out) @ ones
+    if np.minimum.reduce(totals, None) > LEAST_TOTAL and totals.max() < GREATEST_TOTAL:
+        np.multiply(out, np.reciprocal(totals, totals), out)
+    else:
+        np.subtract(x, x.max(axis=-1, keepdims=True), out)
+        totals = np.exp(out, out) @ ones
+        np.divide(out, totals, out)
+        np.copyto(out, undefined, where=np.isnan(totals))
+
+
+@lru_cache(maxsize=16)
+def _ones(count: int, dtype: DType) -> Array:
+    return np.ones((count, 1), dtype)
 
 
 def _unsigned(x: Array) -> Array:

@@ -36,7 +36,7 @@ POWER = Cycles(312, 325)
 TRIGONOMETRY = Cycles(2304, 25)
 
 # The kinds of operand that an operation takes, as numpy's letters.
-FLOATS, INTEGERS, NUMBERS, BITS, BOOLS, ANY = "f", "iu", "fiu", "iub", "b", "fiubO"
+FLOATS, INTEGERS, NUMBERS, BITS, BOOLS, ANY = "f", "iu", "fiu", "iub", "b", "fiubcO"
 
 OPERATIONS: dict[str, "Operation"] = {}
 
@@ -53,6 +53,8 @@ class Operation:
     spelling: Callable[..., Expr | None] | None = None  # takes their dtype, then the operands
     gives_bool: bool = False
     reduces_row: bool = False
+    needs_row: bool = False  # it reads a whole row, and gives one
+    in_place: bool = True  # the kernel's `out` may be an operand
 
     def __post_init__(self) -> None:
         OPERATIONS[self.name] = self
@@ -179,7 +181,8 @@ variance_to_inv_std_dev = _spelled(
 clamp = _spelled(
     "clamp", 3, NUMBERS, COMPARISON, lambda x, low, high: minimum(maximum(x, low), high)
 )
-select = Operation("select", 3, ANY, ARITHMETIC, kernels.select)  # the condition comes last
+# The condition comes last.
+select = Operation("select", 3, ANY, ARITHMETIC, kernels.select, in_place=False)
 
 # ONNX has these and popops does not. They are not exported.
 acos = Operation("acos", 1, FLOATS, TRIGONOMETRY, np.arccos)
@@ -195,3 +198,9 @@ floor_remainder = Operation("floor_remainder", 2, NUMBERS, DIVISION, np.remainde
 # Only a host plan has these, which lets one codelet hold a whole softmax or normalisation.
 row_max = Operation("row_max", 1, NUMBERS, COMPARISON, kernels.row_max, reduces_row=True)
 row_sum = Operation("row_sum", 1, NUMBERS, ARITHMETIC, kernels.row_sum, reduces_row=True)
+row_dot = Operation("row_dot", 2, FLOATS, ARITHMETIC, kernels.row_dot, reduces_row=True)
+# The second operand stands for the results of a row that has no softmax, which are NaN otherwise.
+row_softmax = Operation(
+    "row_softmax", 2, FLOATS, EXPONENTIAL, kernels.row_softmax, needs_row=True, in_place=False
+)
+half_scale = Operation("half_scale", 1, FLOATS, ARITHMETIC, kernels.half_scale)

@@ -71,7 +71,8 @@ def per_row(roots: Trees, narrow_inputs: Collection[int]) -> frozenset[Expr]:
 
 @lru_cache(maxsize=4096)
 def reduces_rows(roots: Trees) -> bool:
-    return any(map(_reduces_row, postorder(roots)))
+    used = [OPERATIONS[tree.operation] for tree in postorder(roots) if isinstance(tree, Apply)]
+    return any(operation.reduces_row or operation.needs_row for operation in used)
 
 
 def _reduces_row(tree: Expr) -> bool:

@@ -1,19 +1,19 @@
 """Walks a codelet over its operands in blocks that stay in the host's cache."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
-from itertools import product
 from math import prod
 from typing import NamedTuple
 
-import numpy as np
-
 from simulator.dtypes import Array, Shape
 from simulator.expr.codelet import Codelet
+from simulator.kernels.pieces import Piece, cut, part_of, shape_of
 from simulator.primitive import Kernel
+from simulator.team import BUFFER_ELEMENTS
 from simulator.workspace import Workspace
 
-BLOCK_ELEMENTS = 32 << 10
+BLOCK_ELEMENTS = 48 << 10
+NANOSECONDS_PER_CALL = 0.3  # for each element, roughly
 
 
 class Walk(NamedTuple):
@@ -29,61 +29,86 @@ def bind_codelet(
 ) -> Kernel:
     """`operands` are the inputs and then the outputs. `by_rows` keeps the last axis whole."""
     walk = plan_walk(shape, tuple([(array.shape, array.strides) for array in operands]), by_rows)
-    split, step = _block_size(walk.extents, by_rows)
-    block = (step, *walk.extents[split + 1 :])
-    registers = [
-        space.scratch((*block[:-1], 1) if register.narrow else block, register.dtype)
-        for register in codelet.registers
-    ]
-    fills = [
-        (array, register.fill)
-        for array, register in zip(registers, codelet.registers, strict=True)
-        if register.fill is not None
-    ]
+    order, extents = walk.order, walk.operand_extents
     padded = [(1,) * (len(shape) - array.ndim) + array.shape for array in operands]
-    function, order, extents = codelet.function, walk.order, walk.operand_extents
     permuted = order != tuple(range(len(shape)))
 
     def arrange(arrays: Sequence[Array]) -> list[Array]:
-        for register, value in fills:
-            register[...] = value
         if permuted:
             arrays = [a.reshape(p).transpose(order) for a, p in zip(arrays, padded, strict=True)]
         return [array.reshape(own) for array, own in zip(arrays, extents, strict=True)]
 
-    if block == walk.extents:
-        return lambda *arrays: function(*arrange(arrays), *registers)
+    row = walk.extents[-1:] if by_rows else ()
+    threads = space.threads_for(prod(shape) * codelet.calls * NANOSECONDS_PER_CALL)
+    pieces = cut(walk.extents[: len(walk.extents) - by_rows], BLOCK_ELEMENTS // prod(row), threads)
+    if len(pieces) == 1:
+        function = codelet.function
+        registers, fills = _take_registers(codelet, walk.extents, space)
 
-    outer, length = walk.extents[:split], walk.extents[split]
-    leading = walk.extents[: split + 1]
+        def whole(*arrays: Array) -> None:
+            for register, value in fills:
+                register[...] = value
+            function(*arrange(arrays), *registers)
+
+        return whole
+
+    def bind_share(share: slice) -> Kernel:
+        walk_blocks = _bind_blocks(codelet, walk, operands, pieces[share], space)
+        return lambda *arrays: walk_blocks(arrange(arrays))
+
+    return space.spread(bind_share, len(pieces), threads)
+
+
+def _bind_blocks(
+    codelet: Codelet,
+    walk: Walk,
+    operands: Sequence[Array],
+    pieces: Sequence[Piece],
+    space: Workspace,
+) -> Callable[[list[Array]], None]:
+    shapes = [shape_of(piece) for piece in pieces]
+    rank, function = len(pieces[0]), codelet.function
+    block = max(shapes) + walk.extents[rank:]
+    cut_axes = [axis for axis in range(rank) if block[axis] < walk.extents[axis]]
+    registers, fills = _take_registers(codelet, block, space)
     # An operand that is the same for every block, as a bias is, is tiled out to a whole block
     # once: numpy is slow at repeating a short row.
     tiles = {
         at: space.scratch(block, operands[at].dtype)
-        for at, own in enumerate(extents)
-        if prod(own[: split + 1]) == 1 and own[-1] > 1
+        for at, own in enumerate(walk.operand_extents)
+        if len(pieces) > 2 and 1 < own[-1] < BUFFER_ELEMENTS // 2
+        if all(own[axis] == 1 for axis in cut_axes)
     }
-    last = length % step
-    last_registers = [register[:last] for register in registers]
+    is_whole = [own[:rank] == walk.extents[:rank] for own in walk.operand_extents]
+    trimmed = {}
+    for shape in set(shapes):
+        index = tuple(map(slice, shape))
+        trimmed[shape] = {at: tiles[at][index] for at in tiles}, [r[index] for r in registers]
 
-    def kernel(*arrays: Array) -> None:
-        views = arrange(arrays)
-        for at, view in enumerate(views):
-            if at in tiles:
-                tiles[at][...] = view.reshape(view.shape[split:])
-            elif view.shape[: split + 1] != leading:
-                views[at] = np.broadcast_to(view, leading + view.shape[split + 1 :])
-        for index in product(*map(range, outer)):
-            for start in range(0, length, step):
-                where: tuple[int | slice, ...] = (*index, slice(start, start + step))
-                rows = min(step, length - start)
-                blocks = [
-                    tiles[at][:rows] if at in tiles else view[where]
-                    for at, view in enumerate(views)
-                ]
-                function(*blocks, *(registers if rows == step else last_registers))
+    def walk_blocks(views: list[Array]) -> None:
+        for register, value in fills:
+            register[...] = value
+        for at, tile in tiles.items():
+            tile[...] = views[at]
+        for piece, shape in zip(pieces, shapes, strict=True):
+            tiled, spare = trimmed[shape]
+            blocks = [
+                view[piece] if is_whole[at] else tiled[at] if at in tiled else part_of(view, piece)
+                for at, view in enumerate(views)
+            ]
+            function(*blocks, *spare)
 
-    return kernel
+    return walk_blocks
+
+
+def _take_registers(
+    codelet: Codelet, block: Shape, space: Workspace
+) -> tuple[list[Array], list[tuple[Array, Array]]]:
+    """The registers for a block, and those of them that must hold a constant, each with its."""
+    kinds = codelet.registers
+    arrays = [space.scratch((*block[:-1], 1) if k.narrow else block, k.dtype) for k in kinds]
+    pairs = zip(arrays, kinds, strict=True)
+    return arrays, [(array, kind.fill) for array, kind in pairs if kind.fill is not None]
 
 
 @lru_cache(maxsize=1024)
@@ -115,13 +140,3 @@ def plan_walk(shape: Shape, layouts: tuple[tuple[Shape, Shape], ...], by_rows: b
         return tuple([prod([own[axis] for axis in run]) for run in runs])
 
     return Walk(tuple(order), merged(shape), tuple(map(merged, shapes)))
-
-
-def _block_size(extents: Shape, by_rows: bool) -> tuple[int, int]:
-    """The axis that blocks are cut along, and how much of it each takes."""
-    split = 0
-    while split < len(extents) - 1 - by_rows and prod(extents[split + 1 :]) > BLOCK_ELEMENTS:
-        split += 1
-    most = max(1, BLOCK_ELEMENTS // prod(extents[split + 1 :]))
-    count = -(-extents[split] // most)
-    return split, -(-extents[split] // count)

@@ -1,17 +1,20 @@
 """Convolution, channels last: gather each window into a row, and multiply by the weights."""
 
+from collections.abc import Callable
 from math import prod
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from simulator.dtypes import Array, Shape
+from simulator.kernels.matmul import bind_product, bind_tall
+from simulator.kernels.pieces import FLOPS_PER_NANOSECOND, WHOLE, Piece, bind_pieces
 from simulator.primitive import Kernel
 from simulator.window import Window, channels_last
 from simulator.workspace import Workspace
 
-BAND_ELEMENTS = 128 << 10  # of gathered windows, multiplied while they are still in cache
-BAND_MIN_ROWS = 256  # BLAS repacks the weights on every call, which fewer rows do not repay
+BAND_ELEMENTS = 96 << 10  # of gathered windows, multiplied while they are still in cache
+BAND_MIN_ROWS = 256  # every band reads all of the weights, which fewer rows do not repay
 
 
 def weight_order(rank: int) -> tuple[int, ...]:
@@ -22,73 +25,148 @@ def weight_order(rank: int) -> tuple[int, ...]:
 def bind_convolution(
     window: Window, groups: int, x: Array, w: Array, out: Array, space: Workspace
 ) -> Kernel:
+    order, shape = weight_order(w.ndim), (prod(w.shape[1:]), len(w))
+
+    def bind(x: Array, matrix: Array, out: Array) -> Kernel:
+        return bind_windows(window, groups, x, matrix, out, space)
+
+    convolve = bind_channels_last(bind, x, w.transpose(order).reshape(shape), out, space=space)
+    return lambda x, w, out: convolve(x, w.transpose(order).reshape(shape), out)
+
+
+def bind_channels_last(bind: Callable[..., Kernel], *operands: Array, space: Workspace) -> Kernel:
+    """Bind a kernel that wants the channels of its first and last operands to be the last axis,
+    and its output dense."""
+    x, *weights, out = operands
     order = channels_last(x.ndim)
-    if not out.transpose(order).flags.c_contiguous:
-        dense = space.scratch(out.transpose(order).shape, out.dtype).transpose(np.argsort(order))
-        convolve = bind_convolution(window, groups, x, w, dense, space)
+    result = out.transpose(order)
+    if result.flags.c_contiguous:
+        kernel = bind(x.transpose(order), *weights, result)
+        return lambda x, *rest: kernel(x.transpose(order), *rest[:-1], rest[-1].transpose(order))
+    dense = space.scratch(result.shape, out.dtype)
+    kernel = bind(x.transpose(order), *weights, dense)
 
-        def through_dense(x: Array, w: Array, out: Array) -> None:
-            convolve(x, w, dense)
-            out[...] = dense
+    def through_dense(x: Array, *rest: Array) -> None:
+        kernel(x.transpose(order), *rest[:-1], dense)
+        rest[-1].transpose(order)[...] = dense
 
-        return through_dense
+    return through_dense
 
-    channels, filters, depth = x.shape[1], w.shape[0], prod(w.shape[1:])
-    w_order = weight_order(w.ndim)
-    pointwise = groups == 1 and max(window.size + window.strides) == 1
-    if pointwise and x.shape[2:] == out.shape[2:] and x.transpose(order).flags.c_contiguous:
-        rows = out.size // filters
-        return lambda x, w, out: np.matmul(
-            x.transpose(order).reshape(rows, channels),
-            w.transpose(w_order).reshape(channels, filters),
-            out.transpose(order).reshape(rows, filters),
-        )
 
-    spatial, positions = x.shape[2:], out.shape[2:]
-    padded = space.scratch((*window.padded(spatial), channels), x.dtype)
-    inner = tuple(slice(at, at + n) for at, n in zip(window.pads_before, spatial, strict=True))
-    borders = [
-        padded[(slice(None),) * axis + (edge,)]
-        for axis, span in enumerate(inner)
+def bind_windows(
+    window: Window, groups: int, x: Array, w: Array, out: Array, space: Workspace
+) -> Kernel:
+    """Channels are last. `w` is a [taps * channels, filters] matrix; with one group, or panels."""
+    depth, filters = w.shape[-2], out.shape[-1]
+    if not depth:
+        return lambda x, w, out: out.fill(0)
+    if groups == 1 and max(window.size) == 1 and not any(window.pads_before + window.pads_after):
+        return _bind_pointwise(window.strides, x, w, out, space)
+    is_depthwise = groups == x.shape[-1] == filters > 1
+
+    def bind_band(piece: Piece) -> Kernel:
+        load, windows = bind_band_windows(window, x, out[piece].shape[:-1], space)
+        if is_depthwise:
+            multiply = _bind_depthwise(windows, space)
+        else:
+            multiply = _bind_gathered(windows, groups, w, out[piece], space)
+
+        def kernel(piece: Piece, x: Array, w: Array, out: Array) -> None:
+            load(piece, x)
+            multiply(w, out[piece])
+
+        return kernel
+
+    rows = BAND_ELEMENTS // (2 * filters if is_depthwise else depth * groups)
+    lines = max(rows, 1 if is_depthwise else BAND_MIN_ROWS) // prod(out.shape[2:-1])
+    nanoseconds = 2 * out.size * depth / FLOPS_PER_NANOSECOND + out.size
+    return bind_pieces(bind_band, out.shape[:2], lines, nanoseconds, space)
+
+
+def bind_band_windows(
+    window: Window, x: Array, positions: Shape, space: Workspace
+) -> tuple[Callable[[Piece, Array], None], Array]:
+    """A band is some lines of some images' results, of [images, lines, ...] `positions`.
+
+    Gives a function that pads the band's input into scratch, and a view of that scratch as
+    [*positions, *taps, channels].
+    """
+    axes = zip(positions[1:], window.size, window.strides, window.dilations, strict=True)
+    spans = [(count - 1) * stride + (size - 1) * gap + 1 for count, size, stride, gap in axes]
+    padded = space.scratch((positions[0], *spans, x.shape[-1]), x.dtype)
+    across = list(map(_overlap, window.pads_before[1:], x.shape[2:-1], spans[1:]))
+    read, written = [pair[0] for pair in across], [pair[1] for pair in across]
+    sides = [
+        padded[(WHOLE,) * axis + (edge,)]
+        for axis, span in enumerate(written, start=2)
         for edge in (slice(span.start), slice(span.stop, None))
     ]
-    windows = _windows(padded, window, positions, groups)
-    line = prod(positions[1:])
-    band = max(BAND_ELEMENTS // max(1, line * depth * groups), -(-BAND_MIN_ROWS // line))
-    band = -(-positions[0] // -(-positions[0] // band))
-    gathered = space.scratch((band, *windows.shape[1:]), x.dtype)
+    sides = [side for side in sides if side.size]
+
+    def load(piece: Piece, x: Array) -> None:
+        images, lines = piece
+        offset = window.pads_before[0] - lines.start * window.strides[0]
+        source, target = _overlap(offset, x.shape[1], spans[0])
+        for border in (*sides, padded[:, : target.start], padded[:, target.stop :]):
+            border.fill(0)
+        padded[:, target, *written] = x[images, source, *read]
+
+    image, *steps, item = padded.strides
+    moves = [step * stride for step, stride in zip(steps, window.strides, strict=True)]
+    gaps = [step * gap for step, gap in zip(steps, window.dilations, strict=True)]
+    shape = (*positions, *window.size, x.shape[-1])
+    return load, as_strided(padded, shape, (image, *moves, *gaps, item))
+
+
+def _overlap(offset: int, extent: int, span: int) -> tuple[slice, slice]:
+    """Where an axis that is laid at `offset` meets `range(span)`: in its own terms, and those."""
+    start = max(0, offset)
+    stop = max(start, min(span, offset + extent))
+    return slice(start - offset, stop - offset), slice(start, stop)
+
+
+def _bind_pointwise(strides: Shape, x: Array, w: Array, out: Array, space: Workspace) -> Kernel:
+    kept = (WHOLE, *(slice(None, None, stride) for stride in strides))
+    if x[kept].flags.c_contiguous and x[kept].shape == x.shape:
+        return bind_tall(x, w, out, space)
+    dense = space.scratch(x[kept].shape, x.dtype)
+    multiply = bind_tall(dense, w, out, space)
 
     def kernel(x: Array, w: Array, out: Array) -> None:
-        matrices = w.transpose(w_order).reshape(depth, groups, filters // groups).swapaxes(0, 1)
-        for border in borders:
-            border[...] = 0
-        for image, result in zip(x.transpose(order), out.transpose(order), strict=True):
-            padded[inner] = image
-            for start in range(0, positions[0], band):
-                part = windows[start : start + band]
-                rows = gathered[: len(part)]
-                rows[...] = part
-                count = len(part) * line
-                np.matmul(
-                    rows.reshape(count, groups, depth).swapaxes(0, 1),
-                    matrices,
-                    result[start : start + band].reshape(count, groups, -1).swapaxes(0, 1),
-                )
+        dense[...] = x[kept]
+        multiply(dense, w, out)
 
     return kernel
 
 
-def _windows(image: Array, window: Window, positions: Shape, groups: int) -> Array:
-    """A view of a padded [*spatial, channels] image as [*positions, group, *taps, channel]."""
-    *steps, item = image.strides
-    per_group = image.shape[-1] // groups
-    return as_strided(
-        image,
-        (*positions, groups, *window.size, per_group),
-        (
-            *(step * stride for step, stride in zip(steps, window.strides, strict=True)),
-            per_group * item,
-            *(step * gap for step, gap in zip(steps, window.dilations, strict=True)),
-            item,
-        ),
-    )
+def _bind_gathered(windows: Array, groups: int, w: Array, out: Array, space: Workspace) -> Kernel:
+    count, depth = prod(out.shape[:-1]), w.shape[-2]
+    grouped = np.moveaxis(windows.reshape(*windows.shape[:-1], groups, -1), -2, 0)
+    gathered = space.scratch(grouped.shape, windows.dtype)
+    rows = gathered.reshape(groups, count, depth)
+    product = bind_product(rows[0], w, out.reshape(count, -1), space) if groups == 1 else None
+
+    def multiply(w: Array, out: Array) -> None:
+        gathered[...] = grouped
+        if product:
+            product(rows[0], w, out.reshape(count, -1))
+        else:
+            matrices = w.reshape(depth, groups, -1).swapaxes(0, 1)
+            np.matmul(rows, matrices, out.reshape(count, groups, -1).swapaxes(0, 1))
+
+    return multiply
+
+
+def _bind_depthwise(windows: Array, space: Workspace) -> Kernel:
+    """Each tap is a multiply and an add. The weights are repeated along a line to match it."""
+    rank = windows.ndim // 2 - 1
+    by_tap = np.moveaxis(windows, range(rank + 1, 2 * rank + 1), range(rank))
+    taps, channels = by_tap.shape[:rank], windows.shape[-1]
+    line = space.scratch((*taps, by_tap.shape[-2] if rank > 1 else 1, channels), windows.dtype)
+    labels = list(range(rank))
+
+    def multiply(w: Array, out: Array) -> None:
+        line[...] = w.reshape(*taps, 1, channels)
+        np.einsum(by_tap, [*labels, ...], line, [*labels, ...], [...], out=out)
+
+    return multiply

@@ -1,10 +1,14 @@
 """Matrix products, through BLAS."""
 
 from collections.abc import Callable, Sequence
+from math import prod
 
 import numpy as np
 
-from simulator.dtypes import FLOAT64, Array, DType, is_integer, working_type
+from simulator.blas import has_small_kernels
+from simulator.dtypes import FLOAT32, FLOAT64, Array, DType, is_integer, working_type
+from simulator.kernels.panels import bind_panels, bind_strips
+from simulator.kernels.pieces import FLOPS_PER_NANOSECOND, WHOLE, Piece, bind_pieces, part_of
 from simulator.primitive import Kernel
 from simulator.workspace import Workspace
 
@@ -40,7 +44,53 @@ def _scratch_like(array: Array, dtype: DType, space: Workspace) -> Array:
 
 
 def bind_matmul(a: Array, b: Array, out: Array, space: Workspace) -> Kernel:
-    if b.ndim == 2 and a.ndim > 2 and a.size and a.flags.c_contiguous and out.flags.c_contiguous:
-        depth, columns = b.shape  # one tall product is faster than a stack of short ones
-        return lambda a, b, out: np.matmul(a.reshape(-1, depth), b, out.reshape(-1, columns))
+    if b.ndim == 2 and a.size and (a.ndim == 2 or a.flags.c_contiguous) and out.flags.c_contiguous:
+        return bind_tall(a, b, out, space)
+    nanoseconds = 2 * out.size * a.shape[-1] / FLOPS_PER_NANOSECOND
+    if space.threads_for(nanoseconds) == 1:
+        return np.matmul
+
+    def multiply(piece: Piece, a: Array, b: Array, out: Array) -> None:
+        a, b = (x[(None,) * (out.ndim - x.ndim)] for x in (a, b))
+        np.matmul(part_of(a, piece), part_of(b, piece[:-1]), out[piece])
+
+    rows = out.shape[:-1]
+    return bind_pieces(lambda _: multiply, rows, prod(rows), nanoseconds, space)
+
+
+def bind_tall(a: Array, b: Array, out: Array, space: Workspace) -> Kernel:
+    """A stack of matrices by one matrix, or its panels, as a single tall product."""
+    depth, columns = a.shape[-1], out.shape[-1]
+    if a.ndim == 2:
+        return bind_product(a, b, out, space)
+    multiply = bind_product(a.reshape(-1, depth), b, out.reshape(-1, columns), space)
+    return lambda a, b, out: multiply(a.reshape(-1, depth), b, out.reshape(-1, columns))
+
+
+def bind_product(a: Array, b: Array, out: Array, space: Workspace) -> Kernel:
+    """[rows, depth] by a matrix or its panels. Threads share the rows only if they are many."""
+    (rows, columns), width = out.shape, b.shape[-1] if b.ndim == 3 else 1
+    threads = space.threads_for(2 * a.size * columns / FLOPS_PER_NANOSECOND)
+    if threads == 1:
+        return _bind_serial(a, b, out, space)
+    by_rows = rows >= 4 * columns or columns < threads * width
+
+    def bind_share(share: slice) -> Kernel:
+        def operands(a: Array, b: Array, out: Array) -> tuple[Array, Array, Array]:
+            if by_rows:
+                return a[share], b, out[share]
+            own = b[share if b.ndim == 3 else (WHOLE, share)]
+            return a, own, out[:, share.start * width : share.stop * width]
+
+        multiply = _bind_serial(*operands(a, b, out), space)
+        return lambda *arrays: multiply(*operands(*arrays))
+
+    return space.spread(bind_share, rows if by_rows else columns // width, threads)
+
+
+def _bind_serial(a: Array, b: Array, out: Array, space: Workspace) -> Kernel:
+    if b.ndim == 3:
+        return bind_panels(a, b, out, space)
+    if b.dtype == FLOAT32 and b.flags.f_contiguous and a.flags.c_contiguous and has_small_kernels():
+        return bind_strips(a, b)
     return np.matmul

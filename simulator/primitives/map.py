@@ -41,7 +41,7 @@ class Map(TunedPrimitive):
     def bind(self, inputs: Sequence[Array], outputs: Sequence[Array], space: Workspace) -> Kernel:
         shape = broadcast_shape(*[array.shape for array in inputs])
         by_rows = reduces_rows(self.trees)
-        return bind_codelet(self._codelet(inputs), shape, [*inputs, *outputs], by_rows, space)
+        return bind_codelet(self.codelet(inputs), shape, [*inputs, *outputs], by_rows, space)
 
     def work(self, node: Node) -> list[Work]:
         cycles = cycles_per_element(self.trees, _dtypes(node.inputs))
@@ -59,9 +59,9 @@ class Map(TunedPrimitive):
         return None
 
     def overwrites(self, node: Node) -> Iterable[tuple[int, int]]:
-        return self._codelet(node.inputs).overwrites
+        return self.codelet(node.inputs).overwrites
 
-    def _codelet(self, inputs: Operands) -> Codelet:
+    def codelet(self, inputs: Operands) -> Codelet:
         return find_codelet(self.trees, _dtypes(inputs), self._narrow_inputs(inputs))
 
     def _narrow_inputs(self, inputs: Operands) -> frozenset[int] | None:

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from simulator.dtypes import Array
-from simulator.primitive import Kernel, Primitive
+from simulator.primitive import Kernel
+from simulator.primitives.prepared import HostOnly
 from simulator.program import Node, TensorType, Value
-from simulator.work import Work
 from simulator.workspace import Workspace
 
 
 @dataclass(frozen=True)
-class Relayout(Primitive):
+class Relayout(HostOnly):
     order: tuple[int, ...]  # the axes, from outermost to innermost
 
     def infer(self, inputs: Sequence[Value]) -> list[TensorType]:
@@ -24,9 +24,6 @@ class Relayout(Primitive):
 
     def bind(self, inputs: Sequence[Array], outputs: Sequence[Array], space: Workspace) -> Kernel:
         return lambda x, out: np.copyto(out, x)
-
-    def work(self, node: Node) -> list[Work]:
-        return []
 
     def memory_order(self, node: Node, inputs: Sequence[Array]) -> Sequence[int] | None:
         return self.order

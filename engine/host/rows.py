@@ -1,0 +1,72 @@
+"""Lets codelets span whole rows, and the products on either side of them."""
+
+from dataclasses import replace
+
+from engine.passes.rewrite import Sweep, replacing, rewrite
+from simulator.dtypes import FLOAT32, is_float
+from simulator.expr.operations import row_max, row_sum
+from simulator.expr.tree import Placeholder
+from simulator.expr.types import reduces_rows
+from simulator.primitives.attention import Attention
+from simulator.primitives.contraction import MatMul
+from simulator.primitives.epilogue import WithEpilogue
+from simulator.primitives.map import Map
+from simulator.primitives.reduce import Reduce
+from simulator.program import Node, Program
+
+
+def split_epilogues(program: Program) -> Program:
+    """An epilogue goes further on the host: it can join the row reductions after it."""
+
+    def split(node: Node, _: Sweep) -> list[Node]:
+        assert isinstance(node.primitive, WithEpilogue)
+        return list(node.primitive.parts(node))
+
+    return rewrite(program, {WithEpilogue: split})
+
+
+def map_row_reductions(program: Program) -> Program:
+    """As a map, a reduction over the last axis fuses with its neighbours. That makes one codelet
+    of a softmax or a normalisation, however it was spelled."""
+
+    def as_map(node: Node, _: Sweep) -> list[Node] | None:
+        assert isinstance(node.primitive, Reduce)
+        [x], row = node.inputs, Placeholder(1)
+        if node.primitive.axes != (x.ndim - 1,) or x.shape[-1] < 2 or not is_float(x.dtype):
+            return None
+        trees = {"sum": row_sum(row), "mean": row_sum(row) / x.shape[-1], "max": row_max(row)}
+        tree = trees.get(node.primitive.combiner)
+        return None if tree is None else [replace(node, primitive=Map((tree,)))]
+
+    return rewrite(program, {Reduce: as_map})
+
+
+def fuse_attention(program: Program) -> Program:
+    return rewrite(program, {MatMul: _attention})
+
+
+def _attention(node: Node, sweep: Sweep) -> list[Node] | None:
+    weights, v = node.inputs
+    middle = sweep.sole_source(weights, node)
+    if (
+        not (middle and isinstance(middle.primitive, Map) and reduces_rows(middle.primitive.trees))
+        or middle.outputs != (weights,)
+        or weights.dtype != FLOAT32
+        or weights.shape[:-1] != node.outputs[0].shape[:-1]
+        or v.constant
+        or v is weights
+    ):
+        return None
+    for at, scores in enumerate(middle.inputs):
+        first = sweep.sole_source(scores, middle)
+        if (
+            first
+            and isinstance(first.primitive, MatMul)
+            and scores.type == weights.type
+            and middle.inputs.count(scores) == 1
+            and all(value.size and not value.constant for value in first.inputs)
+        ):
+            others = middle.inputs[:at] + middle.inputs[at + 1 :]
+            fused = Attention(middle.primitive, at)
+            return [replacing([first, middle, node], fused, *first.inputs, v, *others)]
+    return None

@@ -1,0 +1,78 @@
+"""Two products with a codelet between them, which is attention however it was spelled."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from simulator.dtypes import Array
+from simulator.kernels.blocks import BLOCK_ELEMENTS
+from simulator.kernels.panels import SMALL_PRODUCT
+from simulator.kernels.pieces import FLOPS_PER_NANOSECOND, Piece, bind_pieces, part_of, shape_of
+from simulator.primitive import Kernel, TunedPrimitive
+from simulator.primitives.contraction import MatMul
+from simulator.primitives.map import Map, memory_order_of
+from simulator.primitives.prepared import HostOnly
+from simulator.program import Node, TensorType, Value
+from simulator.workspace import Workspace
+
+MIN_ROWS = 128  # every piece reads all of its keys and values
+
+
+@dataclass(frozen=True)
+class Attention(HostOnly, TunedPrimitive):
+    """codelet(q @ k, *others) @ v, of inputs (q, k, v, *others), a few rows or heads at a time.
+
+    The scores never leave the cache. Scaling, masking and guards are the graph's own codelet's.
+    """
+
+    codelet: Map
+    scores_at: int  # where the scores stand among the codelet's inputs
+
+    def infer(self, inputs: Sequence[Value]) -> list[TensorType]:
+        [scores] = MatMul().infer(inputs[:2])
+        return MatMul().infer([Value(*scores), inputs[2]])
+
+    def bind(self, inputs: Sequence[Array], outputs: Sequence[Array], space: Workspace) -> Kernel:
+        [out], (depth, keys) = outputs, inputs[1].shape[-2:]
+        ranked = [(None,) * (out.ndim - array.ndim) + (...,) for array in inputs]
+
+        def parts(piece: Piece, arrays: Sequence[Array]) -> list[Array]:
+            return [
+                part_of(array[index], piece[:-1] if at in (1, 2) else piece)
+                for at, (array, index) in enumerate(zip(arrays, ranked, strict=False))
+            ]
+
+        def bind_piece(piece: Piece) -> Kernel:
+            q, k, _, *others = parts(piece, inputs)
+            scores, weights = space.scratch((2, *shape_of(piece), keys), out.dtype)
+            others.insert(self.scores_at, scores)
+            if (self.scores_at, 0) in self.codelet.codelet(others).overwrites:
+                weights = scores
+            weigh = self.codelet.bind(others, [weights], space)
+            # BLAS packs transposed keys, where dense ones could take its kernel for small products.
+            rows = q.shape[-2]
+            copies = k.strides[-1] != k.itemsize and 64 <= rows <= SMALL_PRODUCT // (depth * keys)
+            dense = space.scratch(k.shape, k.dtype) if copies else None
+
+            def kernel(piece: Piece, *arrays: Array) -> None:
+                q, k, v, *others = parts(piece, arrays)
+                if dense is not None:
+                    dense[...], k = k, dense
+                np.matmul(q, k, scores)
+                others.insert(self.scores_at, scores)
+                weigh(*others, weights)
+                np.matmul(weights, v, arrays[-1][piece])
+
+            return kernel
+
+        per_score = 3 + 2 * (depth + out.shape[-1]) / FLOPS_PER_NANOSECOND
+        nanoseconds = out.size // out.shape[-1] * keys * per_score
+        most = max(MIN_ROWS, BLOCK_ELEMENTS // keys)
+        return bind_pieces(bind_piece, out.shape[:-1], most, nanoseconds, space)
+
+    def memory_order(self, node: Node, inputs: Sequence[Array]) -> Sequence[int] | None:
+        # With the heads side by side as in the queries, joining them again needs no copy.
+        q = inputs[0]
+        order = memory_order_of(q) if q.ndim == node.outputs[0].ndim else None
+        return order if order and order[-1] == q.ndim - 1 else None

@@ -1,0 +1,75 @@
+"""Bands, depthwise taps and Winograd, against onnxruntime."""
+
+import numpy as np
+import pytest
+
+from tests.support.host import host_steps, model_of, weight
+from tests.support.models import normal
+
+
+def convolution(x, filters, size, **attributes):
+    listed = ", ".join(f"{name} = {value}" for name, value in attributes.items())
+    w = weight(filters, x.shape[1] // attributes.get("group", 1), *size)
+    return model_of(f"y = Conv{f'<{listed}>' if listed else ''}(x, w)", {"x": x}, w=w), {"x": x}
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_geometry(seed, panels):
+    rng = np.random.default_rng(seed)
+    rank = int(rng.choice([1, 2, 2, 3]))
+    channels, filters, group = [(3, 5, 1), (48, 96, 1), (24, 24, 24), (8, 16, 8), (12, 6, 3)][
+        seed % 5
+    ]
+    size = rng.integers(1, 4, rank).tolist()
+    spatial = rng.integers(7, [1500, 50, 12][rank - 1], rank).tolist()
+    case = convolution(
+        normal(int(rng.integers(1, 4)), channels, *spatial),
+        filters,
+        size,
+        group=group,
+        strides=rng.integers(1, 4, rank).tolist(),
+        dilations=rng.integers(1, 4, rank).tolist(),
+        pads=rng.integers(0, 6, 2 * rank).tolist(),
+    )
+    [step] = host_steps(*case, threads=(1, 2))
+    assert step.endswith("Convolution")
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_pointwise(stride, panels):
+    case = convolution(normal(2, 96, 31, 30), 64, (1, 1), strides=[stride, stride])
+    assert host_steps(*case, threads=(1, 2)) == ["PanelConvolution"]
+
+
+@pytest.mark.parametrize("kernels", ["panels", "no_panels"])
+@pytest.mark.parametrize(
+    ("shape", "filters", "pads"),
+    [
+        ((1, 32, 16, 16), 64, [1, 1, 1, 1]),
+        ((3, 40, 15, 18), 33, [1, 0, 2, 1]),
+        ((2, 64, 61, 43), 128, [0, 0, 0, 0]),
+    ],
+)
+def test_winograd(shape, filters, pads, kernels, request):
+    request.getfixturevalue(kernels)
+    case = convolution(normal(*shape), filters, (3, 3), pads=pads)
+    assert host_steps(*case, threads=(1, 2)) == ["WinogradConvolution"]
+
+
+def test_winograd_does_not_smear_an_infinity():
+    x = normal(1, 32, 20, 20)
+    x[0, 3, 9, 9] = np.inf
+    assert host_steps(*convolution(x, 32, (3, 3))) == ["WinogradConvolution"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "attributes"),
+    [((1, 32, 8, 8), {}), ((1, 8, 32, 32), {}), ((1, 32, 40, 40), {"strides": [2, 2]})],
+)
+def test_winograd_declines(shape, attributes, no_panels):
+    assert host_steps(*convolution(normal(*shape), 32, (3, 3), **attributes)) == ["Convolution"]
+
+
+def test_weights_that_are_an_input():
+    inputs = {"x": normal(2, 6, 9, 9), "w": normal(4, 3, 3, 2)}
+    assert host_steps(model_of("y = Conv<group = 2>(x, w)", inputs), inputs) == ["Convolution"]
