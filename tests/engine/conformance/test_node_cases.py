@@ -1,0 +1,93 @@
+"""ONNX's node conformance cases, through `engine.backend` and by ONNX's own comparison.
+
+The onnx package takes seconds to generate them, so they are made when a test needs them, and not
+as one parameter each whenever tests are collected.
+"""
+
+import tomllib
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+from onnx import TensorProto, numpy_helper
+from onnx.backend.test.loader import load_model_tests
+from onnx.backend.test.runner import Runner
+
+from engine import backend
+from engine.errors import UnsupportedOperators
+from tests.support.models import assert_agrees
+
+GROUPS = tomllib.loads(Path(__file__).with_name("known_failures.toml").read_text())
+KNOWN = {
+    name: (kind, group["reason"])
+    for kind, groups in GROUPS.items()
+    for group in groups
+    for name in group["cases"]
+}
+
+
+@pytest.fixture(scope="module")
+def cases():
+    with warnings.catch_warnings(action="ignore"):
+        return {case.name: case for case in load_model_tests(kind="node")}
+
+
+def plain(data):
+    if isinstance(data, list | tuple):
+        return list(map(plain, data))
+    if isinstance(data, TensorProto):
+        return numpy_helper.to_array(data)
+    return None if data is None else np.asarray(data)
+
+
+def check(case, *, runs=1, atol=None):
+    model = backend.prepare(case.model)
+    for inputs, expected in plain(case.data_sets) * runs:
+        for wanted, got in zip(expected, model.run(inputs), strict=True):
+            # Given a whole sequence, the runner would trip over a scalar in it.
+            pair = (wanted, got) if isinstance(wanted, list) else ([wanted], [got])
+            assert isinstance(pair[1], list)
+            Runner.assert_similar_outputs(*pair, case.rtol, atol or case.atol)
+
+
+def test_every_case_passes_but_the_known_failures(cases):
+    failures = {}
+    for name in sorted(cases.keys() - KNOWN.keys()):
+        try:
+            check(cases[name])
+        except Exception as fault:
+            failures[name] = fault
+    assert not failures, "\n".join(f"{name}: {fault}" for name, fault in failures.items())
+
+
+def expected_to_fail(name):
+    kind, reason = KNOWN[name]
+    fault = UnsupportedOperators if kind == "refused" else AssertionError
+    return pytest.param(name, marks=pytest.mark.xfail(reason=reason, raises=fault, strict=True))
+
+
+@pytest.mark.parametrize("name", list(map(expected_to_fail, KNOWN)))
+def test_known_failure(cases, name):
+    check(cases[name], runs=20)  # one run of a random case can match by chance
+
+
+def of_kind(kind):
+    return [name for group in GROUPS[kind] for name in group["cases"]]
+
+
+@pytest.mark.parametrize("name", of_kind("rounding"))
+def test_a_rounding_failure_is_within_epsilon(cases, name):
+    [(_, [expected])] = plain(cases[name].data_sets)
+    check(cases[name], atol=float(np.finfo(expected.dtype).eps))
+
+
+@pytest.mark.parametrize("name", of_kind("disputed"))
+def test_a_disputed_answer_is_onnxruntimes(cases, name):
+    model, [(inputs, _)] = cases[name].model, plain(cases[name].data_sets)
+    assert_agrees(model, {it.name: x for it, x in zip(model.graph.input, inputs, strict=True)})
+
+
+def test_the_manual_gives_the_score(cases):
+    page = Path(__file__).parents[3] / "docs" / "operators.md"
+    assert f"{len(cases) - len(KNOWN):,} of the {len(cases):,} node cases" in page.read_text()
