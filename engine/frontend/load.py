@@ -129,7 +129,7 @@ def _output_specs(
         specs = {s: spec or _spec(inferred.get(s.name)) for s, spec in specs.items()}
     if None in specs.values():
         types = tensor_types(
-            graph, guessed_forms(graph.inputs, list(inputs.values())), Rules(limits)
+            graph, guessed_forms(graph.inputs, list(inputs.values())), Rules(limits, {})
         )
         for symbol in [symbol for symbol, spec in specs.items() if spec is None]:
             if symbol not in types:

@@ -32,7 +32,7 @@ def marks_for(model: Model, mode: str) -> Callable[[Forms | None], MarkOf]:
     if mode == "auto":
         return lambda _: attrgetter("mark")
     if mode == "none":
-        return lambda _: {}.get  # type: ignore[var-annotated]
+        return lambda _: Marks().get
     if marked := next((node for node in graph.nodes if node.mark == "recompute"), None):
         raise InvalidOption(
             f"{marked.origin} is marked for recomputation, so the annotator {mode!r} cannot be "
@@ -67,7 +67,7 @@ def _norm_only(graph: Graph) -> Marks:
 def _standard(model: Model, forms: Forms) -> Marks:
     """In each interval of the schedule, the nodes that are live where least is live are kept."""
     nodes = model.graph.nodes
-    types = tensor_types(model.graph, forms, Rules(model.limits))
+    types = tensor_types(model.graph, forms, Rules(model.limits, {}))
     last_read = {symbol: at for at, node in enumerate(nodes) for symbol in node.reads}
     # A node is live just after its own step, and until its last reader has run.
     ends = [

@@ -33,6 +33,7 @@ class OnnxNode:
     attributes: Mapping[str, Any]
     captures: tuple[Symbol, ...] = ()  # what its subgraphs read from outside themselves
     mark: Mark = None
+    kind: object = None  # shared by nodes that differ in nothing but their names and inputs
 
     @cached_property
     def reads(self) -> tuple[Symbol, ...]:

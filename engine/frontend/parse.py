@@ -89,6 +89,7 @@ class _Parser:
         self.resolver = Resolver(partial(_parse_alone, limits=limits))
         self.weights = Weights(folder, limits)
         self.stored: dict[Symbol, Stored] = {}
+        self.kinds: dict[tuple[object, ...], object] = {}
 
     def parse(self, proto: GraphProto, opsets: Opsets) -> Parsed:
         Surveyor(self.functions, self.limits).measure(proto.node)
@@ -127,26 +128,28 @@ class _Parser:
         mark = MARK_CODES.get(attributes[MARK].i) if MARK in attributes else frame.mark
         # ONNX leaves names that begin with two underscores to tools.
         attributes = {key: it for key, it in attributes.items() if not key.startswith("__")}
-        inputs = [frame.find(name, origin) if name else None for name in proto.input]
-        while inputs and inputs[-1] is None:
-            inputs.pop()
+        inputs = _trimmed([frame.find(name, origin) if name else None for name in proto.input])
         if function := self.functions.get(called(proto)):
             self._call(function, inputs, attributes, proto.output, origin, mark, frame)
         elif operator == "Constant" and list(attributes) == ["value"] and len(proto.output) == 1:
             self.stored[frame.define(proto.output[0])] = attributes["value"].t
         else:
             values = {k: self._attribute(it, proto, origin, frame) for k, it in attributes.items()}
-            outputs = tuple([frame.define(name) if name else None for name in proto.output])
-            while operator != "Split" and outputs and outputs[-1] is None:  # it counts them
-                outputs = outputs[:-1]
-            if lowering := self.resolver.resolve(proto, name, frame.opsets, len(inputs), values):
-                captured = (
-                    s for it in values.values() if isinstance(it, Graph) for s in it.captures
-                )
-                captures = tuple(dict.fromkeys(captured))
-                frame.nodes.append(
-                    OnnxNode(origin, lowering, tuple(inputs), outputs, values, captures, mark)
-                )
+            outputs = [frame.define(name) if name else None for name in proto.output]
+            if operator != "Split":  # which counts them
+                outputs = _trimmed(outputs)
+            lowering = self.resolver.resolve(proto, name, frame.opsets, len(inputs), values)
+            if lowering is None:
+                return
+            bodies = [value for value in values.values() if isinstance(value, Graph)]
+            captures = tuple(dict.fromkeys(symbol for body in bodies for symbol in body.captures))
+            kind = None
+            if not bodies:
+                spelled = [attribute.SerializeToString() for attribute in attributes.values()]
+                kind = self.kinds.setdefault((lowering, *map(bool, outputs), *spelled), object())
+            frame.nodes.append(
+                OnnxNode(origin, lowering, (*inputs,), (*outputs,), values, captures, mark, kind)
+            )
 
     def _call(
         self,
@@ -197,6 +200,12 @@ class _Parser:
             return self.weights.values(value)
         # A part of a message would keep the whole model in memory.
         return type(value).FromString(value.SerializeToString())
+
+
+def _trimmed(symbols: list[Symbol | None]) -> list[Symbol | None]:
+    while symbols and symbols[-1] is None:
+        symbols.pop()
+    return symbols
 
 
 def _supplied_inputs(body: GraphProto, node: NodeProto, outer: Frame) -> list[ValueInfoProto]:

@@ -15,6 +15,7 @@ from engine.frontend.faults import LOWERING_FAULTS
 from engine.frontend.model import Graph, OnnxNode, Symbol
 from engine.frontend.parts import Part, split
 from engine.frontend.registry import Lowering
+from engine.frontend.replay import record, replay, replay_key
 from engine.frontend.tensor import Tensor
 from engine.frontend.trace import Lowered, Rules, Trace
 from simulator.constant import Constant
@@ -109,7 +110,7 @@ class Scope:
     def __init__(self, forms: Mapping[Symbol, Form], rules: Rules) -> None:
         self.trace = Trace(rules)
         self.values = {symbol: self._enter(form, symbol.name) for symbol, form in forms.items()}
-        self.given = {x: s for s, x in self.values.items() if isinstance(x, Tensor)}
+        self.given = {x.value: s for s, x in self.values.items() if isinstance(x, Tensor)}
         self.pending: dict[Symbol, None] = {}  # not known until this stage has run
         self.waiting: list[OnnxNode] = []
         self.pinned: set[Symbol] = set()
@@ -149,9 +150,35 @@ class Scope:
         self.pending.update(dict.fromkeys(node.writes))
 
     def _lower(self, node: OnnxNode) -> None:
+        trace, writes = self.trace, node.writes
+        trace.name = name = writes[0].name if writes else ""
+        arguments = [self.read(symbol) for symbol in node.inputs]
+        key = node.kind and replay_key(trace, node.kind, arguments)
+        results: Sequence[Lowered]
+        if recording := trace.rules.recordings.get(key):
+            results = replay(trace, recording, arguments)
+        else:
+            start, given = len(trace.nodes), self._call(node, list(arguments))
+            if isinstance(given, Inline):
+                self._splice(node, given)
+                return
+            if isinstance(given, Deferred):
+                self.deferred.append((node, given))
+                self.pending.update(dict.fromkeys(writes))
+                return
+            results = [
+                trace.constant(x, symbol.name) if isinstance(x, np.ndarray) else x
+                for symbol, x in paired(node, given)
+            ]
+            if key:
+                record(trace, key, arguments, start, results)
+        for symbol, result in zip(writes, results, strict=True):
+            self.values[symbol] = result
+            if len(writes) > 1 and isinstance(result, Tensor) and result.value.name == name:
+                result.value.name = symbol.name
+
+    def _call(self, node: OnnxNode, arguments: list[Any]) -> Any:
         trace, lowering = self.trace, node.lowering
-        trace.name = node.writes[0].name if node.writes else ""
-        arguments: list[Any] = [self.read(symbol) for symbol in node.inputs]
         unknown = []
         for at in lowering.known_inputs:
             if at < len(arguments) and (tensor := arguments[at]) is not None:
@@ -160,26 +187,10 @@ class Scope:
                     unknown.append(tensor)
         if unknown:
             raise NeedsValues(*unknown)
-        if lowering.takes_trace:
-            trace.captured = {symbol: self.read(symbol) for symbol in node.captures}
-            results = lowering.function(*arguments, **node.attributes, trace=trace)
-        else:
-            results = lowering.function(*arguments, **node.attributes)
-        if isinstance(results, Inline):
-            self._splice(node, results)
-        elif isinstance(results, Deferred):
-            self.deferred.append((node, results))
-            self.pending.update(dict.fromkeys(node.writes))
-        else:
-            self._bind(node, results)
-
-    def _bind(self, node: OnnxNode, results: Any) -> None:
-        for symbol, result in paired(node, results):
-            if isinstance(result, np.ndarray):
-                result = self.trace.constant(result, symbol.name)
-            elif isinstance(result, Tensor) and result.value.name == self.trace.name:
-                result.value.name = symbol.name
-            self.values[symbol] = result
+        if not lowering.takes_trace:
+            return lowering.function(*arguments, **node.attributes)
+        trace.captured = {symbol: self.read(symbol) for symbol in node.captures}
+        return lowering.function(*arguments, **node.attributes, trace=trace)
 
     def _splice(self, node: OnnxNode, inline: Inline) -> None:
         graph = inline.graph
@@ -219,7 +230,7 @@ class Scope:
             return [self._place(item, outputs, final) for item in lowered]
         if not isinstance(lowered, Tensor):
             return lowered
-        if not final and (elsewhere := lowered.constant or self.given.get(lowered)):
+        if not final and (elsewhere := lowered.constant or self.given.get(lowered.value)):
             return elsewhere
         outputs.append(lowered)
         return len(outputs) - 1
@@ -229,6 +240,6 @@ def paired(node: OnnxNode, results: Any) -> list[tuple[Symbol, Any]]:
     """Each output that the node names, with its result. Several results come as a tuple."""
     if not isinstance(results, tuple):
         results = (results,)
-    if any(node.outputs[len(results) :]):
+    if len(results) < len(node.outputs) and any(node.outputs[len(results) :]):
         raise ValueError(f"it has {len(node.outputs)} outputs, but gives {len(results)}")
-    return [pair for pair in zip(node.outputs, results, strict=False) if pair[0]]  # type: ignore[misc]
+    return [(symbol, x) for symbol, x in zip(node.outputs, results, strict=False) if symbol]

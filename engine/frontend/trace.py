@@ -1,6 +1,6 @@
 """Records primitives into a program, and folds those whose inputs are constants."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from engine.frontend.model import OnnxNode, Symbol
@@ -20,6 +20,7 @@ class Rules(NamedTuple):
     """How a model is traced."""
 
     limits: Limits
+    recordings: dict[Hashable, Any]  # see `replay`
     mark_of: Callable[[OnnxNode], Mark] = lambda node: node.mark
     fold_all: bool = False  # even a broadcast of a constant is a constant
 
@@ -36,7 +37,7 @@ class Trace:
         self.nodes: list[Node] = []
         self.name = ""  # for the values made from now on
         self._constants: dict[Constant, Tensor] = {}
-        self._foldable: dict[Value, Constant] = {}  # left as steps, though their values are known
+        self.foldable: dict[Value, Constant] = {}  # left as steps, though their values are known
 
     def input(self, type: TensorType, name: str) -> Tensor:
         self.limits.check_tensor(type, name)
@@ -54,29 +55,35 @@ class Trace:
         types = primitive.infer(inputs)
         for type in types:
             self.limits.check_tensor(type, self.name)
-        sources = [found for value in inputs if (found := self._known(value))]
         results: Sequence[Constant] = ()
-        if len(sources) == len(inputs) and primitive.repeatable and not primitive.bodies:
+        sources = self._all_known(inputs)
+        if sources is not None and primitive.pure and not primitive.bodies:
             results = derive(primitive, sources, types)
             if self.rules.fold_all or _worth_folding(inputs, types):
                 name = _weight_name(inputs)
                 return [self.constant(self._affordable(result), name) for result in results]
         outputs = tuple([Value(*type, self.name) for type in types])
-        self._foldable.update(zip(outputs, results, strict=False))
+        if results:
+            self.foldable.update(zip(outputs, results, strict=True))
         self.nodes.append(Node(primitive, inputs, outputs, (self.node.origin,), self.mark))
         return [Tensor(self, value) for value in outputs]
 
     def known(self, tensor: Tensor) -> Array | None:
         """A tensor's values, if they do not depend on the inputs."""
-        constant = self._known(tensor.value)
+        constant = tensor.value.constant or self.foldable.get(tensor.value)
         return None if constant is None else self._affordable(constant).evaluate()
 
     def finish(self, outputs: Iterable[Tensor]) -> Program:
         self._constants, self.captured = {}, {}  # they point back here: leave no cycle behind
         return Program(tuple(self.inputs), tuple(self.nodes), tuple(t.value for t in outputs))
 
-    def _known(self, value: Value) -> Constant | None:
-        return value.constant or self._foldable.get(value)
+    def _all_known(self, values: Sequence[Value]) -> list[Constant] | None:
+        constants = []
+        for value in values:
+            if (constant := value.constant or self.foldable.get(value)) is None:
+                return None
+            constants.append(constant)
+        return constants
 
     def _affordable(self, constant: Constant) -> Constant:
         if constant.peak_bytes > self.limits.max_folded_bytes:

@@ -5,6 +5,7 @@ are given back, so that a model costs its size once and not twice.
 """
 
 import mmap
+import re
 import tempfile
 from collections.abc import Sequence
 from functools import cache, partial
@@ -12,14 +13,13 @@ from math import prod
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-import ml_dtypes
 import numpy as np
 from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from engine.errors import InvalidModel
 from engine.limits import Limits
 from simulator.constant import SMALL_BYTES, Constant
-from simulator.dtypes import Array, DType, is_float, is_integer
+from simulator.dtypes import Array, DType
 from simulator.program import TensorType
 
 Stored = TensorProto | SparseTensorProto
@@ -167,9 +167,8 @@ def _stored_bytes(type: TensorType) -> int:
 @cache
 def _stored_bits(dtype: DType) -> int:
     """Types of under a byte are packed in a file, and take a byte each in memory."""
-    if is_float(dtype):
-        return int(ml_dtypes.finfo(dtype).bits)
-    return int(ml_dtypes.iinfo(dtype).bits) if is_integer(dtype) else 8 * dtype.itemsize
+    narrow = re.match(r"(?:u?int|float)([246])(?:_|$)", dtype.name)
+    return int(narrow[1]) if narrow else 8 * dtype.itemsize
 
 
 def _mapped(pages: mmap.mmap, offset: int, type: TensorType) -> Constant:

@@ -1,6 +1,6 @@
 """A model on a device: compiles it for each set of shapes that it meets, and runs it."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,6 +45,7 @@ class CompiledModel:
         self.counters = Counters()
         self._whole = Part.whole(model.graph)
         self._marks = marks_for(model, options.recompute)
+        self._recordings: dict[Hashable, Any] = {}
         self._first_stages = Cache[Executable](FIRST_STAGES, self.counters)
         self._later_stages = Cache[Executable](LATER_STAGES, self.counters)
 
@@ -133,7 +134,7 @@ class CompiledModel:
             raise InvalidInput(f"the model cannot run on {_described(forms)}: {fault}") from fault
 
     def _rules(self, inputs: Forms | None, fold_all: bool) -> Rules:
-        return Rules(self.model.limits, self._marks(inputs), fold_all)
+        return Rules(self.model.limits, self._recordings, self._marks(inputs), fold_all)
 
 
 def _described(forms: Forms) -> str:

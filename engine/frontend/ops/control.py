@@ -214,7 +214,7 @@ def _try_body(trace: Trace, body: Graph, inputs: Sequence[TensorType]) -> Progra
     for symbol, x in trace.captured.items():
         if x is not None and not isinstance(x, Tensor):
             return None
-        forms[symbol] = x and (x.constant or x.value.type)
+        forms[symbol] = None if x is None else x.constant or x.value.type
     try:
         stage = trace_stage(Part.whole(body), forms, trace.rules)
     except Refusal as refusal:
