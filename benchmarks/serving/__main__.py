@@ -140,7 +140,7 @@ def print_rows(load, figures):
             f"{p50:.1f}",
             f"{p99:.1f}",
         )
-        print("", *cells, ratio, "", sep=" | ", flush=True)
+        print("|", " | ".join(map(str, (*cells, ratio))), "|", flush=True)
 
 
 def main():
