@@ -20,8 +20,8 @@ from simulator.program import Node, TensorType, Value
 from simulator.rows import Labels, reduced
 from simulator.work import HostWork, Work
 
-WALKS_AT_ONCE = 16 << 10  # their positions stay in cache
-LEVELS_BETWEEN_SWEEPS = 4  # a sweep drops the walks that have reached a leaf
+WALKS_AT_ONCE = 32 << 10  # their positions stay in cache
+LEVELS_BETWEEN_SWEEPS = 3  # a sweep drops the walks that have reached a leaf
 
 
 class Test(IntEnum):
@@ -108,15 +108,15 @@ class Forest:
         at, walks = ends.ravel(), np.arange(ends.size)
         starts = np.tile(np.arange(0, table.size, table.shape[1]), len(ends))
         for level in range(1, self.depth + 1):
-            cells = self.columns.take(at)
+            # The tables have been checked, and "clip" is much the fastest mode.
+            cells = self.columns.take(at, mode="clip")
             cells += starts
-            entries = (values.take(cells) > self.thresholds.take(at)).astype(np.intp)
-            entries += at
-            before, at = at, self.children.take(entries)
+            passed = values.take(cells, mode="clip") > self.thresholds.take(at, mode="clip")
+            before, at = at, self.children.take(np.add(at, passed, cells), mode="clip")
             if level % LEVELS_BETWEEN_SWEEPS == 0 and level > LEVELS_BETWEEN_SWEEPS:
                 ends.ravel()[walks] = at
                 moving = (at != before).nonzero()[0]
-                at, walks, starts = at.take(moving), walks.take(moving), starts.take(moving)
+                at, walks, starts = (own.take(moving, mode="clip") for own in (at, walks, starts))
                 if not at.size:
                     break
         ends.ravel()[walks] = at
@@ -157,7 +157,7 @@ class TreeEnsemble(Primitive):
         totals = np.empty((len(x), forest.scores.shape[1]), forest.scores.dtype)
         step = max(1, WALKS_AT_ONCE // max(1, len(forest.roots)))
         for start in range(0, len(x), step):
-            scores = forest.scores.take(forest.leaves(x[start : start + step]), 0)
+            scores = forest.scores.take(forest.leaves(x[start : start + step]), 0, mode="clip")
             UFUNCS[self.combiner].reduce(scores, 0, out=totals[start : start + step])
         return [totals]
 

@@ -8,7 +8,7 @@ from simulator.dtypes import Shape
 from simulator.errors import DeviceError
 from simulator.primitives.contraction import Convolution
 from simulator.primitives.overlap import OverlapAdd
-from simulator.window import Window
+from simulator.window import Window, channels_last
 
 Ints = tuple[int, ...]
 AUTO_PADS = {"NOTSET": False, "": False, "VALID": False, "SAME_UPPER": True, "SAME_LOWER": True}
@@ -78,22 +78,32 @@ def conv_transpose(
             f"cannot convolve {list(x.shape)} with transposed weights {list(w.shape)}, "
             f"a window of {list(geometry.size)} and {group} groups"
         )
-    batch, _, *places = x.shape
-    rank, depth, filters, taps = len(places), w.shape[0] // group, w.shape[1], prod(w.shape[2:])
-    full = covered(geometry, x.shape[2:], output_padding)
+    places = x.shape[2:]
+    full = covered(geometry, places, output_padding)
     if AUTO_PADS[auto_pad] and not output_shape:
         output_shape = tuple(n * step for n, step in zip(places, geometry.strides, strict=True))
-    if spatial := output_shape[-rank:]:
+    if spatial := output_shape[-len(places) :]:
         totals = [max(0, n - wanted) for n, wanted in zip(full, spatial, strict=True)]
         geometry = _padded_by(geometry, totals, auto_pad)
     else:
         spatial = cropped(geometry, full)
+    y = emit(OverlapAdd(geometry, spatial), _windows(x, w, group).widened())
+    return biased(y.astype(x.dtype), bias)
 
-    w = w.reshape((group, depth, filters, taps)).transpose((0, 3, 2, 1))
-    windows = conv(x, w.reshape((group * taps * filters, depth, *[1] * rank)), group=group)
-    windows = windows.reshape((batch, group, taps, filters, *places)).swapaxes(2, 3)
-    windows = windows.reshape((batch, group * filters, *geometry.size, *places))
-    return biased(emit(OverlapAdd(geometry, spatial), windows.widened()).astype(x.dtype), bias)
+
+def _windows(x: Tensor, w: Tensor, groups: int) -> Tensor:
+    """[batch, filters, *taps, *places]: what each pixel adds to the pixels around it."""
+    batch, channels, *places = x.shape
+    depth, filters, taps = channels // groups, w.shape[1], prod(w.shape[2:])
+    stacked = w.reshape((groups, depth, filters, taps))
+    if depth == 1:  # there is nothing to sum
+        pixels = x.transpose(channels_last(x.ndim)).reshape((batch, 1, prod(places), groups, 1))
+        windows = (pixels * stacked.transpose((3, 1, 0, 2))).transpose((0, 3, 4, 1, 2))
+    else:
+        shape = (groups * taps * filters, depth, *[1] * len(places))
+        windows = conv(x, stacked.transpose((0, 3, 2, 1)).reshape(shape), group=groups)
+        windows = windows.reshape((batch, groups, taps, filters, *places)).swapaxes(2, 3)
+    return windows.reshape((batch, groups * filters, *w.shape[2:], *places))
 
 
 def covered(window: Window, places: Shape, extra: Shape = ()) -> Shape:

@@ -113,8 +113,15 @@ def _survivors(corners: Array, ranked: Array, most: int, overlap: Array) -> Arra
 
 def _overlapping(a: Array, b: Array, overlap: Array) -> Array:
     """For each pair of boxes, whether their intersection over their union exceeds `overlap`."""
-    a, b = a.T[:, :, None], b.T.copy()[:, None, :]
-    shared = np.maximum(np.minimum(a[2:], b[2:]) - np.maximum(a[:2], b[:2]), 0).prod(0)
-    union = (a[2:] - a[:2]).prod(0) + (b[2:] - b[:2]).prod(0) - shared
-    exceeds: Array = shared / np.where(union > 0, union, 1) > overlap
+    a, b = a.T.copy()[:, :, None], b.T.copy()[:, None, :]
+    sides = np.minimum(a[2:], b[2:])
+    sides -= np.maximum(a[:2], b[:2])
+    shared = np.multiply(*sides.clip(0, np.inf, sides))
+    with np.errstate(invalid="ignore"):  # two boxes of no area give NaN, which exceeds nothing
+        exceeds: Array = shared / (_area(a) + _area(b) - shared) > overlap
     return exceeds
+
+
+def _area(corners: Array) -> Array:
+    area: Array = (corners[2] - corners[0]) * (corners[3] - corners[1])
+    return area

@@ -27,6 +27,12 @@ def _half_pixel(at: Array, a: _Axis) -> Array:
     return (at + 0.5) / a.scale - 0.5
 
 
+def _symmetric(at: Array, a: _Axis) -> Array:
+    kept = np.float32(a.new) / np.float32(a.scale * a.old)  # rounding the size down loses the rest
+    shifted: Array = a.old / 2 * (1 - kept) + (at.astype(float) + 0.5) / a.scale
+    return (shifted - 0.5).astype(FLOAT32)
+
+
 def _cropped(at: Array, a: _Axis) -> Array:
     share = at / (a.new - 1) if a.new > 1 else at + 0.5
     return (a.start + share * (a.end - a.start)) * (a.old - 1)
@@ -37,7 +43,7 @@ SOURCES: dict[str, Callable[[Array, _Axis], Array]] = {
     "align_corners": lambda at, a: at * (a.old - 1) / max(1, a.new - 1),
     "asymmetric": lambda at, a: at / a.scale,
     "half_pixel": _half_pixel,
-    "half_pixel_symmetric": lambda at, a: _half_pixel(at, a) + (a.old - a.new / a.scale) / 2,
+    "half_pixel_symmetric": _symmetric,
     "pytorch_half_pixel": lambda at, a: _half_pixel(at, a) if a.new > 1 else at,
     "tf_crop_and_resize": _cropped,
     "tf_half_pixel_for_nn": lambda at, a: (at + 0.5) / a.scale,
@@ -86,13 +92,13 @@ def resize(
     outside = []
     for a in reversed(plan):  # innermost first, where gathering is slowest and the data smallest
         x.trace.limits.check("max_folded_bytes", a.new * 8, "the size in bytes of a resized axis")
-        at = source(np.arange(a.new, dtype=float), a)
+        # In float32, so that a position on the edge of a pixel tips as it does in onnxruntime.
+        at = source(np.arange(a.new, dtype=FLOAT32), a)
         if radius:
             stretch = max(1, 1 / a.scale) if antialias else 1
             y = _interpolated(y, a, at, weigh, radius, stretch, bool(exclude_outside))
         else:
-            # A float32 scale is inexact, which must not tip a position that is whole or half.
-            nearest = chosen("nearest_mode", nearest_mode, ROUNDINGS)(at.astype(FLOAT32).round(5))
+            nearest = chosen("nearest_mode", nearest_mode, ROUNDINGS)(at)
             y = y.take(y.like(nearest.clip(0, a.old - 1), INT64), a.axis)
         if crops:
             outside.append(y.like((at < 0) | (at > a.old - 1), BOOL).along(a.axis, y.ndim))

@@ -118,6 +118,14 @@ def test_resize(transform, method):
     agrees("Resize", 19, IMAGE, None, None, ints(2, 4, 10, 4), **method)
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "transform"), [(30, 36, "asymmetric"), (55, 43, "half_pixel")]
+)
+def test_resize_at_the_edges_of_pixels(old, new, transform):
+    options = {"coordinate_transformation_mode": transform, "nearest_mode": "floor"}
+    agrees("Resize", 13, normal(old), None, None, ints(new), **options)
+
+
 @pytest.mark.parametrize("mode", ["nearest", "linear"])
 def test_resize_in_old_opsets(mode):
     agrees("Upsample", 7, IMAGE, scales=[1.0, 1.0, 2.0, 1.5], mode=mode)

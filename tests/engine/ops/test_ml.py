@@ -1,5 +1,7 @@
 """The ai.onnx.ml domain against onnxruntime."""
 
+import gc
+
 import numpy as np
 import pytest
 from onnx import numpy_helper
@@ -91,14 +93,16 @@ def test_probit():
     agrees("LinearRegressor", X, post_transform="PROBIT", **options)
 
 
-def test_trees_are_built_once_for_all_shapes(monkeypatch):
-    built, build = [], Forest.__init__
-    monkeypatch.setattr(Forest, "__init__", lambda *given: built.append(build(*given)))
+def test_trees_are_built_once_for_all_shapes():
+    def forests():
+        return {found for found in gc.get_objects() if type(found) is Forest}
+
+    others = forests()
     model, _ = in_domain("ai.onnx.ml", 3, "TreeEnsembleRegressor", X, **forest("target", 1))
     model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "N"
     session = InferenceSession(model)
     assert [len(session.run({"x0": X[:rows]})["y0"]) for rows in (0, 1, 9)] == [0, 1, 9]
-    assert len(built) == 1
+    assert len(forests() - others) == 1
 
 
 @pytest.mark.parametrize("kernel", ["LINEAR", "POLY", "RBF", "SIGMOID"])

@@ -23,7 +23,10 @@ from engine.frontend.registry import chosen
 from engine.frontend.tensor import Tensor, apply, concatenate
 from simulator.dtypes import FLOAT32
 from simulator.expr import operations as ops
+from simulator.expr.tree import Expr
 from simulator.window import channels_last as channels_last_order
+
+SHIFTS = {bits: range(0, 8, bits) for bits in (2, 4, 8)}
 
 
 def _register_unary(name: str, function: Callable[..., Tensor]) -> None:
@@ -151,10 +154,12 @@ def quantized_lstm(
 
 def _unpacked(packed: Tensor, bits: int, rows: int, count: int) -> Tensor:
     """[rows, count] numbers of so many bits each, the lowest bits of a byte first."""
-    shifts = packed.like(chosen("bits", bits, {n: range(0, 8, n) for n in (2, 4, 8)}))
-    fields = apply(
-        lambda x, by: (x >> by) & (2**bits - 1), packed.reshape((packed.size, 1)), shifts
-    )
+
+    def field(byte: Expr, shift: int) -> Expr:
+        return (byte >> shift) & (2**bits - 1)
+
+    column, shifts = packed.reshape((packed.size, 1)), chosen("bits", bits, SHIFTS)
+    fields = concatenate([apply(field, column, shift) for shift in shifts], 1)
     return fields.reshape((rows, fields.size // rows)).slice(1, 0, count)
 
 
@@ -176,12 +181,14 @@ def matmul_n_bits(
     """`accuracy_level` allows a runtime to quantise `a` too, which this one does not."""
     blocks = -(-K // block_size)
 
-    def per_weight(x: Tensor) -> Tensor:
-        x = x.astype(a.dtype).reshape((N, blocks))
-        return x.take(block_of_row or x.like(np.arange(K) // block_size, int), 1)
+    def per_block(x: Tensor) -> Tensor:
+        x = x.astype(a.dtype).reshape((N, blocks, 1))
+        return x if block_of_row is None else x.take(block_of_row, 1)
 
     if zeros is not None and zeros.dtype == packed.dtype:
         zeros = _unpacked(zeros, bits, N, blocks)
-    levels = _unpacked(packed, bits, N, K).astype(a.dtype)
-    weights = (levels - (per_weight(zeros) if zeros else 2 ** (bits - 1))) * per_weight(scales)
+    count, run = (blocks, block_size) if block_of_row is None else (K, 1)
+    levels = _unpacked(packed, bits, N, count * run).reshape((N, count, run)).astype(a.dtype)
+    weights = (levels - (per_block(zeros) if zeros else 2 ** (bits - 1))) * per_block(scales)
+    weights = weights.reshape((N, count * run)).slice(1, 0, K)
     return plus(matmul(a, transposed(weights)), bias)
