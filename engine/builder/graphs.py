@@ -136,9 +136,12 @@ class Builder:
         for name in filter(None, inputs):
             self._check_visible(name)
         protos = {key: self._as_proto(value) for key, value in attributes.items()}
-        built_at = self._shared.built_at
-        protos[DEBUG_ID] = built_at.setdefault(line, len(built_at))
         node = helper.make_node(operator, inputs, [], **protos)
+        # It goes last, as onnxruntime takes a Constant's first attribute for its value.
+        built_at = self._shared.built_at
+        node.attribute.append(
+            helper.make_attribute(DEBUG_ID, built_at.setdefault(line, len(built_at)))
+        )
         stem = debug_name or operator
         node.output.extend(self._define(f"{stem}:{index}") for index in range(output_count))
         node.name = debug_name and self._shared.claim(debug_name)
