@@ -6,6 +6,7 @@ import json
 import os
 import signal
 import socket
+from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 import typer
@@ -38,9 +39,9 @@ def serve(**flags: Any) -> None:
       ipuserve serve --host 0.0.0.0 --api-key-file api.keys --admin-key-file admin.keys
     """
     settings = _read_settings({name: value for name, value in flags.items() if value is not None})
-    log_to_stderr(settings.log_level)
     with _listen(settings) as listener:
         _prepare_repository(settings)
+        log_to_stderr(settings.log_level)
         config = uvicorn.Config(
             create_app(settings),
             lifespan="on",
@@ -65,9 +66,7 @@ def _option(name: str, field: FieldInfo) -> inspect.Parameter:
     """A setting as a flag. Its default stays None, so that the environment can have its say."""
     shown = "" if field.default in (None, "", False) else f"  [default: {field.default}]"
     option = typer.Option(flag(name), help=f"{field.description}{shown}", show_default=False)
-    annotation: Any = field.annotation
-    if name.endswith("_file"):
-        annotation = str
+    annotation = Path if name.endswith("_file") else field.annotation  # typer knows no FilePath
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[annotation, option]
     )
@@ -125,8 +124,6 @@ def _prepare_repository(settings: Settings) -> None:
         next(folder.iterdir(), None)
     except OSError as error:
         _fail(f"cannot use the folder {folder}: {error.strerror}; choose another with --repository")
-    if not os.access(folder, os.W_OK):
-        log.warning("the repository is read-only: uploads, deletes and new sessions are refused")
 
 
 def _greeting(settings: Settings, port: int) -> str:
@@ -144,6 +141,8 @@ def _greeting(settings: Settings, port: int) -> str:
     if (settings.repository / example.NAME).is_dir():
         body = json.dumps(EXAMPLE_REQUEST, separators=(",", ":"))
         lines.insert(2, f"  {curl} {url}/v2/models/{example.NAME}/infer -d '{body}'")
+    if not os.access(settings.repository, os.W_OK):
+        lines.append("That folder is read-only, so uploads, deletes and new sessions are refused.")
     return "\n".join(lines)
 
 

@@ -52,7 +52,9 @@ class Config:
     def from_json(cls, text: str, folder: Path) -> Self:
         return cls(folder, _parse("the config", partial(json_format.Parse, text)))
 
-    def check_name(self, name: str) -> None:
+    def check(self, name: str) -> None:
+        if self.message.default_model_filename:
+            path_within(self.folder, self.message.default_model_filename)
         if self.message.name not in ("", name):
             raise InvalidModel(f"the config is for {self.message.name!r}, not for {name!r}")
 

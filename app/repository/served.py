@@ -53,7 +53,7 @@ def locate(name: str, folder: Path, shared: Config | None = None) -> tuple[Model
         config = Config.read(folder)
     else:
         config = shared or Config.read(folder.parent)
-    config.check_name(name)
+    config.check(name)
     spec = ModelSpec(
         name=name,
         version=folder.name,

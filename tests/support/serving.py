@@ -35,11 +35,12 @@ def listing(folder):
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*"))
 
 
-def start_request(server, line, body, length=None):
+def start_request(server, line, body, length=None, key="none"):
     """A connection on which a request has been sent, or begun if `length` promises more."""
     host, port = server.address.split(":")
     connection = socket.create_connection((host, int(port)), timeout=60)
-    head = f"{line} HTTP/1.1\r\nHost: {host}\r\nContent-Length: {length or len(body)}\r\n\r\n"
+    head = f"{line} HTTP/1.1\r\nHost: {host}\r\nAuthorization: Bearer {key}\r\n"
+    head += f"Content-Length: {length or len(body)}\r\n\r\n"
     connection.sendall(head.encode() + body)
     return connection
 
@@ -47,8 +48,9 @@ def start_request(server, line, body, length=None):
 def metric(server, name, **labels):
     lines = server.http.get("/metrics").text.splitlines()
     wanted = [f"{name}{{", *(f'{key}="{value}"' for key, value in labels.items())]
-    [line] = [line for line in lines if all(part in line for part in wanted)]
-    return float(line.split()[-1])
+    values = [float(line.split()[-1]) for line in lines if all(part in line for part in wanted)]
+    assert values, f"no sample of {name} has {labels}"
+    return sum(values)
 
 
 def waiting(server, model):
