@@ -97,10 +97,6 @@ def costliest_kinds(profile: Profile) -> list[Kind]:
     return sorted(kinds, key=lambda kind: -kind.cycles)[:STEPS_LISTED]
 
 
-def onnx_operators(step: Step) -> str:
-    return ", ".join(dict.fromkeys(step.operators)) or step.op
-
-
 def sweep_summary(sweep: Sweep) -> str:
     if not sweep.largest_batch:
         return "No batch fits."

@@ -61,8 +61,8 @@ def _time(profile: Profile) -> Iterator[Table]:
     phases = zip(findings.PHASES, findings.phase_cycles(*profile.steps), strict=True)
     yield _table(["Phase", ">Time", ">Share"], ((name, *cost(cycles)) for name, cycles in phases))
     steps = findings.costliest_steps(profile)
-    rows = ((step.name, findings.onnx_operators(step), *cost(step.cycles)) for step in steps)
-    yield _table(["Costliest ONNX nodes", "Operators", ">Time", ">Share"], rows)
+    rows = ((step.name, step.op, *cost(step.cycles)) for step in steps)
+    yield _table(["Costliest ONNX nodes", "Primitive", ">Time", ">Share"], rows)
 
 
 def _sweep(sweep: Sweep) -> Iterator[RenderableType]:

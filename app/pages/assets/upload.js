@@ -44,6 +44,14 @@ function enableUploads({ onUploaded, onRefused }) {
     picker.disabled = false;
   }
 
+  function receive({ items, files }) {
+    if ([...items].some((item) => item.webkitGetAsEntry()?.isDirectory)) {
+      say("That is a folder. Drop the files that are in it.", "bad");
+    } else {
+      upload([...files]);
+    }
+  }
+
   picker.addEventListener("change", () => {
     upload([...picker.files]);
     picker.value = ""; // so that choosing the same file again is a change
@@ -57,7 +65,7 @@ function enableUploads({ onUploaded, onRefused }) {
       if (!event.dataTransfer.types.includes("Files")) return;
       event.preventDefault();
       form.classList.toggle("dragging", type === "dragover");
-      if (type === "drop") upload([...event.dataTransfer.files]);
+      if (type === "drop") receive(event.dataTransfer);
     });
   }
 }

@@ -4,7 +4,8 @@ class VersionPanel {
   #slots = stamp("version");
   #form = this.#slots.root.querySelector("form");
   #inputs = null; // each with the field that holds its shape, if that is dynamic
-  #status;
+  #description = null; // the request for them
+  #isReady = false;
 
   constructor(name, version) {
     this.name = name;
@@ -12,7 +13,10 @@ class VersionPanel {
     this.root = this.#slots.root;
     fill(this.#slots, { name, version: version ? `version ${version}` : "" });
     this.root.addEventListener("toggle", () => this.#describe());
-    this.#form.addEventListener("input", () => this.#showCurl());
+    this.#form.addEventListener("input", ({ target }) => {
+      this.#followShape(target);
+      this.#showCurl();
+    });
     this.#form.addEventListener("submit", (event) => {
       event.preventDefault();
       this.#showReport();
@@ -21,17 +25,24 @@ class VersionPanel {
   }
 
   update(status) {
-    this.#status = status;
     showState(this.#slots.state, status.state);
     fill(this.#slots, { note: noteOn(status) });
-    if (status.state !== "READY") this.#inputs = null; // it may come back from other files
+    this.#isReady = status.state === "READY";
+    if (!this.#isReady) this.#inputs = this.#description = null; // it may return from other files
     this.#form.hidden = !this.#inputs;
-    this.#describe();
+    if (this.#inputs) this.#showCurl();
+    else this.#describe();
   }
 
-  async #describe() {
-    if (this.#inputs || !this.root.open || this.#status.state !== "READY") return;
-    const { inputs, outputs } = await read(this.path);
+  #describe() {
+    if (!this.root.open || !this.#isReady) return;
+    this.#description ??= read(this.path).then(
+      (metadata) => this.#showTensors(metadata),
+      () => (this.#description = null), // the next refresh asks again
+    );
+  }
+
+  #showTensors({ inputs, outputs }) {
     this.#slots.outputs.replaceChildren(...outputs.map((output) => tensorRow(output).root));
     this.#slots.inputs.replaceChildren();
     this.#inputs = inputs.filter((input) => !input.optional).map((input) => {
@@ -41,6 +52,16 @@ class VersionPanel {
     });
     this.#form.hidden = false;
     this.#showCurl();
+  }
+
+  // Inputs that are declared alike, as token ids and their mask are, follow until they are edited.
+  #followShape(field) {
+    const edited = this.#inputs.find((input) => input.field === field);
+    if (!edited) return;
+    edited.isEdited = true;
+    for (const other of this.#inputs) {
+      if (!other.isEdited && `${other.shape}` === `${edited.shape}`) other.field.value = field.value;
+    }
   }
 
   #tensors() {

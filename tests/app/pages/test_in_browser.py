@@ -99,6 +99,16 @@ def test_curl_lines_run_as_they_are(page, server):
     assert run_curl_line(panel(page, "mlp"))["y"]["shape"] == [3, 8]
 
 
+def test_inputs_that_are_declared_alike_follow_until_they_are_edited(page, server):
+    server.put("pair", parse("(float[N, S] a, float[N, S] b) => (float[N, S] y) { y = Add(a, b) }"))
+    page.goto(server.url)
+    a, b = (opened(page, "pair").get_by_label(f"Shape of {name}") for name in "ab")
+    a.fill("2,8")
+    expect(b).to_have_value("2,8")
+    b.fill("1,8")
+    expect(a).to_have_value("2,8")
+
+
 def test_names_stay_text_in_the_console_the_shell_and_the_report(page, server):
     page.goto(server.url)
     version = opened(page, "awkward")
@@ -133,6 +143,15 @@ def test_a_refused_upload_says_why_and_can_be_sent_again(page, server, tmp_path)
     assert profile["options"]["recompute"] == "none"
 
 
+def test_a_dropped_folder_is_named_as_the_cause(page, server, tmp_path):
+    page.goto(server.url)
+    devtools = page.context.new_cdp_session(page)
+    dragged = {"items": [], "files": [str(tmp_path)], "dragOperationsMask": 1}
+    for type in ("dragEnter", "dragOver", "drop"):
+        devtools.send("Input.dispatchDragEvent", {"type": type, "x": 9, "y": 9, "data": dragged})
+    expect(page.get_by_role("status")).to_contain_text("That is a folder")
+
+
 def test_the_form_leads_to_the_report_or_says_what_is_wrong(page, server):
     page.goto(server.url)
     version = opened(page, "mlp")
@@ -143,7 +162,7 @@ def test_the_form_leads_to_the_report_or_says_what_is_wrong(page, server):
     version.get_by_label("Shape of x").fill("2048,64")
     version.get_by_label("Target").select_option("mk1")
     version.get_by_label("Tiles per IPU").fill("2")
-    version.get_by_label("Batch sizes").select_option("sweep")
+    version.get_by_label("Find the largest batch").check()
     version.get_by_text("Show report").click()
     report = page.frame_locator("iframe")
     expect(report.locator("#verdict h2")).to_have_text("Does not fit on 1 mk1 IPU")
