@@ -20,7 +20,7 @@ from app.protocol.schemas import Error
 from app.repository.registry import Registry
 from app.repository.sessions import Sessions
 from app.repository.store import Store
-from app.routes import inference, inspection, models, report, repository, server, sessions
+from app.routes import inference, inspection, models, repository, server, sessions
 from app.routes.dependencies import MODEL_PREFIXES, Services
 from app.settings import Settings
 from engine.pool import Pool
@@ -31,7 +31,6 @@ MODEL_ROUTERS = [
     models.router,
     repository.model_router,
     inspection.router,
-    report.router,
 ]
 
 _ERRORS: dict[int | str, dict[str, Any]] = {
