@@ -27,12 +27,6 @@ def _half_pixel(at: Array, a: _Axis) -> Array:
     return (at + 0.5) / a.scale - 0.5
 
 
-def _symmetric(at: Array, a: _Axis) -> Array:
-    kept = np.float32(a.new) / np.float32(a.scale * a.old)  # rounding the size down loses the rest
-    shifted: Array = a.old / 2 * (1 - kept) + (at.astype(float) + 0.5) / a.scale
-    return (shifted - 0.5).astype(FLOAT32)
-
-
 def _cropped(at: Array, a: _Axis) -> Array:
     share = at / (a.new - 1) if a.new > 1 else at + 0.5
     return (a.start + share * (a.end - a.start)) * (a.old - 1)
@@ -43,7 +37,7 @@ SOURCES: dict[str, Callable[[Array, _Axis], Array]] = {
     "align_corners": lambda at, a: at * (a.old - 1) / max(1, a.new - 1),
     "asymmetric": lambda at, a: at / a.scale,
     "half_pixel": _half_pixel,
-    "half_pixel_symmetric": _symmetric,
+    "half_pixel_symmetric": lambda at, a: _half_pixel(at, a) + (a.old - a.new / a.scale) / 2,
     "pytorch_half_pixel": lambda at, a: _half_pixel(at, a) if a.new > 1 else at,
     "tf_crop_and_resize": _cropped,
     "tf_half_pixel_for_nn": lambda at, a: (at + 0.5) / a.scale,

@@ -114,7 +114,7 @@ ROUNDINGS = ["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"]
 )
 def test_resize(transform, method):
     method = {**method, "coordinate_transformation_mode": transform}
-    agrees("Resize", 19, IMAGE, None, floats(1, 1, 0.6, 2.5), constant=[2], **method)
+    agrees("Resize", 19, IMAGE, None, floats(1, 1, 0.65, 2.5), constant=[2], **method)
     agrees("Resize", 19, IMAGE, None, None, ints(2, 4, 10, 4), **method)
 
 

@@ -146,8 +146,12 @@ def test_quantised_weights():
 def test_four_bit_weights(zeros):
     inputs = normal(2, 40), levels(5, 3, 8), normal(5, 3), zeros
     agrees("MatMulNBits", *inputs, K=40, N=5, bits=4, block_size=16)
-    shuffled = normal(2, 48), *inputs[1:], levels(48, below=3, dtype=np.int32)
-    agrees("MatMulNBits", *shuffled, K=48, N=5, bits=4, block_size=16)
+
+
+def test_four_bit_weights_in_shuffled_blocks():
+    # The zero points are floats, because onnxruntime ignores packed ones when blocks are shuffled.
+    weights = levels(5, 4, 8), *normal(2, 5, 4), levels(64, below=4, dtype=np.int32)
+    agrees("MatMulNBits", normal(2, 64), *weights, K=64, N=5, bits=4, block_size=16)
 
 
 @pytest.mark.parametrize(("length", "past"), [(3, 0), (1, 4)])
