@@ -36,10 +36,15 @@ class Arena:
         self.memory: Array = np.empty(0, np.uint8)
         self.tenants: WeakSet[Tenant] = WeakSet()
 
-    def grow(self, needed_bytes: int) -> None:
+    def release(self) -> None:
+        """Give the pages back. Each tenant binds again when it next runs."""
         for tenant in self.tenants:
             tenant.unbind()
         self.tenants.clear()
+        self.memory = np.empty(0, np.uint8)
+
+    def grow(self, needed_bytes: int) -> None:
+        self.release()
         pages = mmap.mmap(-1, max(FIRST_BYTES, needed_bytes * 5 // 4), flags=mmap.MAP_PRIVATE)
         with suppress(AttributeError, OSError):  # not every system has huge pages
             pages.madvise(mmap.MADV_HUGEPAGE)

@@ -1,6 +1,7 @@
 """Lets codelets span whole rows, and the products on either side of them."""
 
 from dataclasses import replace
+from functools import lru_cache
 
 from engine.passes.rewrite import Sweep, replacing, rewrite
 from simulator.dtypes import FLOAT32, is_float
@@ -11,7 +12,7 @@ from simulator.primitives.attention import Attention
 from simulator.primitives.contraction import MatMul
 from simulator.primitives.epilogue import WithEpilogue
 from simulator.primitives.map import Map
-from simulator.primitives.reduce import Reduce
+from simulator.primitives.reduce import Combiner, Reduce
 from simulator.program import Node, Program
 
 
@@ -31,14 +32,20 @@ def map_row_reductions(program: Program) -> Program:
 
     def as_map(node: Node, _: Sweep) -> list[Node] | None:
         assert isinstance(node.primitive, Reduce)
-        [x], row = node.inputs, Placeholder(1)
+        [x] = node.inputs
         if node.primitive.axes != (x.ndim - 1,) or x.shape[-1] < 2 or not is_float(x.dtype):
             return None
-        trees = {"sum": row_sum(row), "mean": row_sum(row) / x.shape[-1], "max": row_max(row)}
-        tree = trees.get(node.primitive.combiner)
-        return None if tree is None else [replace(node, primitive=Map((tree,)))]
+        codelet = _row_codelets(x.shape[-1]).get(node.primitive.combiner)
+        return None if codelet is None else [replace(node, primitive=codelet)]
 
     return rewrite(program, {Reduce: as_map})
+
+
+@lru_cache(maxsize=1024)
+def _row_codelets(length: int) -> dict[Combiner, Map]:
+    row = Placeholder(1)
+    total = row_sum(row)
+    return {"sum": Map((total,)), "mean": Map((total / length,)), "max": Map((row_max(row),))}
 
 
 def fuse_attention(program: Program) -> Program:

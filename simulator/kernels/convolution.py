@@ -91,8 +91,8 @@ def bind_band_windows(
     Gives a function that pads the band's input into scratch, and a view of that scratch as
     [*positions, *taps, channels].
     """
-    axes = zip(positions[1:], window.size, window.strides, window.dilations, strict=True)
-    spans = [(count - 1) * stride + (size - 1) * gap + 1 for count, size, stride, gap in axes]
+    axes = zip(positions[1:], window.strides, window.spans, strict=True)
+    spans = [(count - 1) * stride + span for count, stride, span in axes]
     padded = space.scratch((positions[0], *spans, x.shape[-1]), x.dtype)
     across = list(map(_overlap, window.pads_before[1:], x.shape[2:-1], spans[1:]))
     read, written = [pair[0] for pair in across], [pair[1] for pair in across]

@@ -41,7 +41,9 @@ class Pool(TunedPrimitive):
         for axis in range(2, x.ndim):
             shape = out.shape[: axis + 1] + x.shape[axis + 1 :]
             result = space.scratch(tuple(shape[a] for a in order), dtype)
-            taps = self._taps(axis, x.shape[axis], out.shape[axis])
+            whole = (slice(None),) * axis
+            reach = self.window.reach(axis - 2, x.shape[axis], out.shape[axis])
+            taps = [((*whole, read), (*whole, written)) for _, read, written in reach]
             stages.append((result.transpose(np.argsort(order)), taps))
 
         def kernel(x: Array, out: Array) -> None:
@@ -53,21 +55,6 @@ class Pool(TunedPrimitive):
             out[...] = x
 
         return kernel
-
-    def _taps(
-        self, axis: int, extent: int, count: int
-    ) -> list[tuple[tuple[slice, ...], tuple[slice, ...]]]:
-        """For each tap along an axis, the inputs that it reads and the outputs that they reach."""
-        size, stride, gap, before, _ = (field[axis - 2] for field in self.window)
-        whole = (slice(None),) * axis
-        taps = []
-        for offset in range(-before, size * gap - before, gap):
-            first = max(0, -(offset // stride))
-            stop = min(count, (extent - 1 - offset) // stride + 1)
-            if first < stop:
-                read = slice(first * stride + offset, (stop - 1) * stride + offset + 1, stride)
-                taps.append(((*whole, read), (*whole, slice(first, stop))))
-        return taps
 
     def work(self, node: Node) -> list[Work]:
         [result] = node.outputs

@@ -1,0 +1,219 @@
+"""Times the engine beside onnxruntime at its default optimisation, on one thread each.
+
+    python -m benchmarks.engine FOLDER [ROW...] [--seconds 1.5]
+
+FOLDER is laid out as for benchmarks.zoo. A ROW is the name of one of its models, or one of
+add_mul_add, threads and shapes; the last two need `minilm`, and threads `resnet50` too.
+
+The two run in turns, and the ratio is of their medians. "BLAS" is the share of our time that is
+spent inside np.matmul. It exits with 1 if any outputs disagree; a missed target is only printed.
+"""
+
+import argparse
+import re
+import sys
+import tempfile
+import time
+from functools import partial
+from itertools import product
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import onnx
+import onnxruntime
+from tritonclient import http
+
+from benchmarks.zoo import error_of, infer, read_case, standard_for, upload
+from engine import CompileOptions, InferenceSession
+from simulator import Device
+from simulator.blas import kernel_name
+from tests.support.models import normal, parse
+from tests.support.server import Server
+
+MINILM_TARGETS = {(1, 16): 1.0, (1, 128): 1.1, (8, 128): 1.1}
+RESNET_TARGET, ADD_MUL_ADD_TARGET, NETWORK_TARGET, OTHER_TARGET = 1.3, 0.8, 1.5, 3.0
+THREADS_TARGET, NEW_SHAPE_TARGET_MS = 1.5, 50
+NETWORK = re.compile("Conv|Softmax|Attention")
+NOT_A_PLAIN_NETWORK = re.compile("ai.onnx.ml|Loop|LSTM|GRU|NonZero")
+LEAST_ROUNDS = 3
+ROW = "{:<26}{:<14}{:>9}{:>9}{:>9}{:>9}{:>6}{:>7}{:>8}  {}"
+
+
+def verdict(is_met):
+    return "met" if is_met else "MISSED"
+
+
+def milliseconds(call):
+    start = time.perf_counter()
+    call()
+    return (time.perf_counter() - start) * 1e3
+
+
+def in_turns(calls, seconds):
+    """The milliseconds of each call, in a row for each."""
+    rounds, deadline = [], time.monotonic() + seconds
+    while len(rounds) < LEAST_ROUNDS or time.monotonic() < deadline:
+        rounds.append([milliseconds(call) for call in calls])
+    return np.transpose(rounds)
+
+
+def session_on(device, path):
+    return InferenceSession(path, device=device, options=CompileOptions(enforce_memory=False))
+
+
+def tokens(folder, shape):
+    inputs, _ = read_case(folder / "case_0.npz")
+    return {name: np.resize(x, shape) for name, x in inputs.items()}
+
+
+def blas_share(device, run):
+    matmul, spent = np.matmul, []
+
+    def timed(*operands, **options):
+        start = time.perf_counter()
+        result = matmul(*operands, **options)
+        spent.append(time.perf_counter() - start)
+        return result
+
+    with patch("numpy.matmul", timed):
+        device.arena.release()  # so that the kernels are bound again, to the timed function
+        run()
+        spent.clear()
+        total = milliseconds(run)
+    device.arena.release()
+    return sum(spent) * 1e3 / total
+
+
+def compare(name, path, cases, seconds):
+    """Prints a row for each pair of inputs and target. Returns whether all outputs agreed."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    peer, device = onnxruntime.InferenceSession(path, options), Device()
+    session, (measure, tolerance) = session_on(device, path), standard_for(path)
+    all_agree = True
+    for inputs, target in cases:
+        ours, theirs = partial(session.run, inputs), partial(peer.run, None, inputs)
+        got = ours()
+        agrees = all(
+            error_of(got[output.name], expected, measure) <= tolerance
+            for output, expected in zip(peer.get_outputs(), theirs(), strict=True)
+            if isinstance(expected, np.ndarray)  # a sequence of maps is not compared
+        )
+        all_agree &= agrees
+        p50, p99 = np.percentile(in_turns([ours, theirs], seconds), [50, 99], axis=1)
+        ratio, has_target = p50[0] / p50[1], target != OTHER_TARGET or p50[1] > 1
+        print(
+            ROW.format(
+                name,
+                "x".join(map(str, next(iter(inputs.values())).shape)),
+                *(f"{ms:.2f}" for ms in (p50[0], p99[0], p50[1], p99[1])),
+                f"{blas_share(device, ours):.0%}",
+                f"{ratio:.2f}",
+                target if has_target else "none",
+                "WRONG" if not agrees else verdict(ratio <= target) if has_target else "",
+            ),
+            flush=True,
+        )
+    return all_agree
+
+
+def compare_model(folder, seconds):
+    path = folder / "model.onnx"
+    cases = [read_case(case)[0] for case in sorted(folder.glob("*.npz"))]
+    if folder.name == "minilm":
+        targets = [(tokens(folder, shape), target) for shape, target in MINILM_TARGETS.items()]
+        return compare(folder.name, path, targets, 3 * seconds)
+    if folder.name == "resnet50":
+        return compare(folder.name, path, [(cases[0], RESNET_TARGET)], 3 * seconds)
+    nodes = onnx.load(path, load_external_data=False).graph.node
+    operators = " ".join({f"{node.domain}.{node.op_type}" for node in nodes})
+    is_float32 = standard_for(path)[1] < 1e-2
+    is_network = NETWORK.search(operators) and not NOT_A_PLAIN_NETWORK.search(operators)
+    target = NETWORK_TARGET if is_float32 and is_network else OTHER_TARGET
+    return compare(folder.name, path, [(inputs, target) for inputs in cases], seconds)
+
+
+def compare_add_mul_add(seconds):
+    shape = [8, 112, 112, 64]
+    text = f"""(float{shape} a, float{shape} b) => (float{shape} y) {{
+        s = Add(a, b)  p = Mul(s, m)  r = Add(p, c)  y = Relu(r) }}"""
+    inputs = {"a": normal(*shape), "b": normal(*shape, seed=1)}
+    with tempfile.NamedTemporaryFile(suffix=".onnx") as file:
+        onnx.save(parse(text, m=normal(64), c=normal(64, seed=1)), file.name)
+        return compare("add_mul_add", Path(file.name), [(inputs, ADD_MUL_ADD_TARGET)], seconds)
+
+
+def time_threads(folder, inputs, seconds):
+    runs = [
+        partial(session_on(Device(threads=n), folder / "model.onnx").run, inputs) for n in (1, 2)
+    ]
+    for run in runs:
+        run()
+    one, two = np.median(in_turns(runs, 3 * seconds), axis=1)
+    print(
+        f"Two threads, {folder.name}: {one:.0f} ms to {two:.0f} ms, {one / two:.2f} times the "
+        f"speed (at least {THREADS_TARGET}): {verdict(one / two >= THREADS_TARGET)}"
+    )
+
+
+def serve_new_shapes(folder):
+    """Through a real server, because the limits are a worker's."""
+    shapes = np.random.default_rng(0).permutation(list(product((1, 2), range(8, 108))))
+    with tempfile.TemporaryDirectory() as repository, Server(repository) as server:
+        upload(server, folder)
+        client, extra = http.InferenceServerClient(server.address), []
+        for shape in shapes:
+            request = partial(infer, client, tokens(folder, tuple(shape)))
+            extra.append(milliseconds(request) - milliseconds(request))
+        client.close()
+        [device] = server.get("/v2/devices")["devices"]
+        status = Path(f"/proc/{device['pid']}/status").read_text()
+    p50, p99 = np.percentile(extra[1:], [50, 99])  # the very first also prepares the weights
+    print(
+        f"A new shape of {folder.name}: {p50:.0f} ms more than a warm one, p99 {p99:.0f} ms "
+        f"(at most {NEW_SHAPE_TARGET_MS}): {verdict(p50 <= NEW_SHAPE_TARGET_MS)}"
+    )
+    resident_mb = int(re.search(r"VmRSS:\s*(\d+)", status)[1]) * 1024 / 1e6
+    limit_mb = 150 + 1.5 * (folder / "model.onnx").stat().st_size / 1e6
+    print(
+        f"The worker after {len(shapes)} shapes: {resident_mb:.0f} MB resident "
+        f"(at most {limit_mb:.0f}, with nothing allowed for the arena): "
+        f"{verdict(resident_mb <= limit_mb)}"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("rows", nargs="*")
+    parser.add_argument("--seconds", type=float, default=1.5, help="how long to time each row")
+    arguments = parser.parse_args()
+    folder, seconds = arguments.folder, arguments.seconds
+    models = sorted(path.parent.name for path in folder.glob("*/model.onnx"))
+    known = [*models, "add_mul_add"]
+    if "minilm" in models:
+        known += ["threads"] * ("resnet50" in models) + ["shapes"]
+    rows = arguments.rows or known
+    if unknown := set(rows) - set(known):
+        parser.error(f"{folder} gives no row {', '.join(sorted(unknown))}; try {', '.join(known)}")
+
+    versions = f"numpy {np.__version__}, onnxruntime {onnxruntime.__version__}"
+    print(f"{versions}, BLAS kernel {kernel_name() or 'unknown'}")
+    times = "p50 ms", "p99 ms", "ort p50", "ort p99"
+    print(ROW.format("model", "input", *times, "BLAS", "ratio", "target", ""))
+    agreed = [compare_model(folder / name, seconds) for name in rows if name in models]
+    if "add_mul_add" in rows:
+        agreed.append(compare_add_mul_add(seconds))
+    if "threads" in rows:
+        time_threads(folder / "resnet50", read_case(folder / "resnet50/case_0.npz")[0], seconds)
+        time_threads(folder / "minilm", tokens(folder / "minilm", (8, 128)), seconds)
+    if "shapes" in rows:
+        serve_new_shapes(folder / "minilm")
+    return 0 if all(agreed) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
