@@ -1,5 +1,6 @@
 """What a primitive asks of the chip, in terms that hold on any target. `tiles` prices it."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from simulator.dtypes import DType
@@ -42,7 +43,8 @@ class Rearrangement(NamedTuple):
     nbytes: int
 
 
-class HostWork(NamedTuple):
+@dataclass(frozen=True)  # as a tuple, it would equal a Rearrangement of as many bytes
+class HostWork:
     """Work that an IPU leaves to its host. The operands cross the link and back."""
 
     nbytes: int

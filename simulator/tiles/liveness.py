@@ -49,14 +49,14 @@ def find_buffers(program: Program) -> dict[Value, Buffer]:
 def _save_memory(program: Program, at: int, buffers: dict[Value, Buffer]) -> None:
     node = program.nodes[at]
     spare = _dying_operands(node, at, buffers)
-    feeds_reduction = any(isinstance(n.primitive, Reduce) for n in program.nodes[at + 1 : at + 2])
+    following = program.nodes[at + 1].primitive if at + 1 < len(program.nodes) else None
     for value in node.outputs:
         result = buffers[value]
-        if feeds_reduction and result.uses == [at, at + 1] and not result.is_output:
+        if isinstance(following, Reduce) and result.uses == [at, at + 1] and not result.is_output:
             result.is_stored = False
             continue
         for operand in spare:
-            if operand.value.nbytes == value.nbytes and not operand.is_overwritten:
+            if operand.value.dtype.itemsize == value.dtype.itemsize and not operand.is_overwritten:
                 operand.is_overwritten = True
                 break
 
@@ -71,6 +71,7 @@ def _dying_operands(node: Node, at: int, buffers: dict[Value, Buffer]) -> list[B
         if buffer
         and buffer.uses[-1] == at
         and not (buffer.is_input or buffer.is_output)
-        and value.size == buffer.value.size == node.outputs[0].size
+        and value.shape == node.outputs[0].shape
+        and value.size == buffer.value.size
         and read.count(buffer) == 1
     ]

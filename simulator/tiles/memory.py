@@ -1,8 +1,11 @@
 """Which tiles hold a tensor, and so how full each tile is."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+
+from simulator.dtypes import Array
 
 GRAIN_BYTES = 8  # a vector, which is never split between tiles
 MIN_SHARE_BYTES = 128  # less than this is not worth a tile's while
@@ -27,9 +30,9 @@ class TileMemory:
     A tensor starts on the tile after the last one's end, so that small ones do not pile up.
     """
 
-    def __init__(self, tiles: int, reserved_bytes: int = 0) -> None:
-        self.used = np.full(tiles, reserved_bytes, np.int64)
-        self.total_bytes = tiles * reserved_bytes
+    def __init__(self, resident: Array) -> None:
+        self.used = resident.astype(np.int64)
+        self.total_bytes = int(self.used.sum())
         self._next_tile = 0
 
     def fullest(self) -> int:
@@ -52,3 +55,12 @@ class TileMemory:
             held = self.used[:wrapped]
             held += share
         self.total_bytes += count * share
+
+
+@lru_cache(maxsize=128)  # every shape of a model has the same weights
+def place_weights(sizes: tuple[int, ...], tiles: int) -> Array:
+    """The bytes on each tile."""
+    memory = TileMemory(np.zeros(tiles))
+    for nbytes in sizes:
+        memory.allocate(nbytes)
+    return memory.used

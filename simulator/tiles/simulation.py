@@ -14,20 +14,15 @@ from simulator.target import Target
 from simulator.tiles.cost import FREE, SYNC_CYCLES, Cost, in_turn
 from simulator.tiles.estimate import Estimate
 from simulator.tiles.liveness import Buffer, find_buffers
-from simulator.tiles.memory import Allocation, TileMemory
+from simulator.tiles.memory import Allocation, TileMemory, place_weights
 from simulator.tiles.stages import split_stages, weights_of
-from simulator.tiles.timing import link_cost, price
+from simulator.tiles.timing import Pricer, link_cost
 from simulator.work import Work
 
 # The allowance for code, on every tile. Steps that do the same work share theirs.
 RUNTIME_BYTES = 16 << 10  # stacks, and the library's vertices
 CODE_BYTES_PER_KIND = 256  # exchange code and vertex state
 CODE_BYTES_PER_CALL = 8
-
-# A plan may use this share of the memory that is free. With less than the minimum it would need
-# so many passes that nobody would call the program a fit.
-PLAN_SHARE = 0.6
-MIN_PLAN_BYTES = 16 << 10
 
 
 class Step(NamedTuple):
@@ -104,8 +99,8 @@ class _Walker:
     def __init__(self, program: Program, target: Target, half_partials: bool) -> None:
         self.program = program
         self.target = target
-        self.half_partials = half_partials
-        self.work = {n: n.primitive.work(n) for body in program.nested() for n in body.nodes}
+        self.pricer = Pricer(target, half_partials)
+        self.work = {n: tuple(n.primitive.work(n)) for body in program.nested() for n in body.nodes}
         self.body_cycles: dict[Program, int] = {}
         self.assumptions: list[str] = []
 
@@ -113,10 +108,9 @@ class _Walker:
         nodes = self.program.nodes[stage.start : stage.stop]
         weights = list(weights_of(nodes, () if number else self.program.outputs).values())
         code_bytes = self._code_bytes(nodes)
-        memory = TileMemory(self.target.tiles_per_ipu, code_bytes)
-        for weight in weights:
-            memory.allocate(weight.nbytes)
-        weight_tiles, resident_bytes = memory.used - code_bytes, memory.total_bytes
+        weight_tiles = place_weights(tuple([w.nbytes for w in weights]), self.target.tiles_per_ipu)
+        memory = TileMemory(weight_tiles + code_bytes)
+        resident_bytes = memory.total_bytes
 
         # The host sends an input straight to the first IPU that reads it.
         received = [b for b in buffers if b.uses and b.uses[0] < stage.start <= b.uses[-1]]
@@ -162,11 +156,7 @@ class _Walker:
         """The cost of a step, and how many of its cycles are those of its bodies."""
         if not self.work[node] and not node.primitive.bodies:
             return FREE, 0
-        free = self.target.tile_bytes - used
-        own = self._price(node, free)
-        if own.working_bytes > free:
-            # Report the least that it needs, and the time that it would take if it had room.
-            own = Cost(*self._price(node, self.target.tile_bytes)[:3], *own[3:])
+        own = self.pricer.price(self.work[node], self.target.tile_bytes - used)
         if not node.primitive.bodies:
             return own, 0
         runs = [self._run_body(body, memory, ipu) for body in node.primitive.bodies]
@@ -174,10 +164,6 @@ class _Walker:
         inside = self._assume(node, max((cost for cost, _ in runs), key=lambda cost: cost.cycles))
         inside = Cost(*inside[:3], 0, needed, self.target.tiles_per_ipu)
         return in_turn([own, inside]), inside.cycles
-
-    def _price(self, node: Node, free: int) -> Cost:
-        budget = max(MIN_PLAN_BYTES, int(PLAN_SHARE * free))
-        return in_turn([price(w, self.target, self.half_partials, budget) for w in self.work[node]])
 
     def _run_body(self, body: Program, memory: TileMemory, ipu: int) -> tuple[Cost, int]:
         """The cost of one run, and the fullest tile. A body's inputs are its caller's buffers."""

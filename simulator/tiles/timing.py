@@ -1,6 +1,5 @@
 """What each kind of work costs on a target."""
 
-from functools import lru_cache
 from math import ceil, sqrt
 
 from simulator.target import Target
@@ -21,23 +20,48 @@ LINK_LATENCY_SECONDS = 0.65e-6
 HOST_LATENCY_SECONDS = 8.8e-6
 RECEIVE_BUFFER_BYTES = 8 << 10  # work that streams through its operands takes them in pieces
 
+# A plan may use this share of the memory that is free. With less than the minimum it would need
+# so many passes that nobody would call the program a fit.
+PLAN_SHARE = 0.6
+MIN_PLAN_BYTES = 16 << 10
 
-def price(work: Work, target: Target, half_partials: bool, budget: int) -> Cost:
-    """`budget` is the memory of a tile that a plan may use."""
-    tiles = target.tiles_per_ipu
-    match work:
-        case Contraction():
-            return plan_contraction(work, target, half_partials, budget)
-        case Elementwise():
-            return _elementwise(work, tiles)
-        case Reduction():
-            return _reduction(work, tiles)
-        case Rearrangement(nbytes):
-            share, _ = spread(nbytes, tiles)
-            return Cost(SYNC_CYCLES, _receive_cycles(share), LAUNCH_CYCLES)
-        case HostWork(nbytes):
-            seconds = host_seconds(nbytes, target) + HOST_LATENCY_SECONDS
-            return Cost(SYNC_CYCLES, ceil(seconds * target.clock_hz))
+
+class Pricer:
+    def __init__(self, target: Target, half_partials: bool) -> None:
+        self._target = target
+        self._half_partials = half_partials
+        self._with_room: dict[tuple[Work, ...], Cost] = {}  # layers repeat
+
+    def price(self, phases: tuple[Work, ...], free_bytes: int) -> Cost:
+        """The cost of a step, when the fullest tile has `free_bytes` left."""
+        roomy = self._with_room.get(phases)
+        if roomy is None:
+            roomy = self._with_room[phases] = self._within(phases, self._target.tile_bytes)
+        if roomy.working_bytes <= PLAN_SHARE * free_bytes:
+            return roomy
+        tight = self._within(phases, free_bytes)
+        # If it overflows, report the least that it needs, and the time it would take with room.
+        return tight if tight.working_bytes <= free_bytes else Cost(*roomy[:3], *tight[3:])
+
+    def _within(self, phases: tuple[Work, ...], free_bytes: int) -> Cost:
+        budget = max(MIN_PLAN_BYTES, int(PLAN_SHARE * free_bytes))
+        return in_turn([self._phase(work, budget) for work in phases])
+
+    def _phase(self, work: Work, budget: int) -> Cost:
+        target, tiles = self._target, self._target.tiles_per_ipu
+        match work:
+            case Contraction():
+                return plan_contraction(work, target, self._half_partials, budget)
+            case Elementwise():
+                return _elementwise(work, tiles)
+            case Reduction():
+                return _reduction(work, tiles)
+            case Rearrangement():
+                share, _ = spread(work.nbytes, tiles)
+                return Cost(SYNC_CYCLES, _receive_cycles(share), LAUNCH_CYCLES)
+            case HostWork():
+                seconds = host_seconds(work.nbytes, target) + HOST_LATENCY_SECONDS
+                return Cost(SYNC_CYCLES, ceil(seconds * target.clock_hz))
 
 
 def host_seconds(nbytes: int, target: Target) -> float:
@@ -49,14 +73,12 @@ def link_cost(nbytes: int, target: Target) -> Cost:
     return Cost(SYNC_CYCLES, ceil(seconds * target.clock_hz))
 
 
-@lru_cache(maxsize=1024)
 def _elementwise(work: Elementwise, tiles: int) -> Cost:
     share, _ = spread(work.elements * work.dtype.itemsize, tiles)
     cycles = share / work.dtype.itemsize * work.cycles_per_element
     return Cost(SYNC_CYCLES, 0, LAUNCH_CYCLES + ceil(cycles))
 
 
-@lru_cache(maxsize=1024)
 def _reduction(work: Reduction, tiles: int) -> Cost:
     """With fewer results than tiles, several tiles share each result, and a second round adds."""
     sharers = max(1, min(tiles // max(1, work.results), int(sqrt(work.partials))))

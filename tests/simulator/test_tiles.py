@@ -43,7 +43,7 @@ def test_a_tensor_is_spread_in_whole_vectors(nbytes, expected):
 
 
 def test_small_tensors_do_not_pile_up_and_all_is_given_back():
-    memory = TileMemory(7)
+    memory = TileMemory(np.zeros(7))
     allocations = [memory.allocate(3 * 128) for _ in range(70)]
     assert memory.used.tolist() == [30 * 128] * 7
     assert memory.total_bytes == memory.used.sum()

@@ -1,8 +1,10 @@
 from dataclasses import replace
+from random import Random
 
+import numpy as np
 import pytest
 
-from engine import CompileOptions, InferenceSession
+from engine import Builder, CompileOptions, InferenceSession
 from engine.compiler import compile_program
 from engine.errors import DoesNotFit
 from engine.passes.recompute import MAX_CHAIN, recompute_marked
@@ -11,6 +13,7 @@ from simulator.program import Program
 from simulator.verify import verify
 from tests.support.models import assert_close, normal, oracle, parse
 from tests.support.programs import checked, steps, traced
+from tests.support.random_graphs import RandomGraph
 
 ROWS, NARROW, WIDE, SKIPS = 384, 8, 256, 10
 
@@ -152,3 +155,28 @@ def test_marks_without_checkpoints_keep_the_program_linear_in_size():
     result = recompute_marked(everything)
     verify(result)
     assert 3 * layers < len(result.nodes) <= (3 + MAX_CHAIN) * layers
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_any_marks_on_any_graph_keep_the_answers(seed):
+    random = Random(seed)
+
+    def mark_at_random(program):
+        marks = ["recompute", "recompute", "checkpoint", None]
+        nodes = [replace(node, mark=random.choice(marks)) for node in program.nodes]
+        return replace(program, nodes=tuple(nodes))
+
+    checked(traced(RandomGraph(seed).model()), mark_at_random, recompute_marked)
+
+
+@pytest.mark.parametrize(("recompute", "repeated"), [("auto", [["Tanh"]]), ("none", [])])
+def test_a_models_marks_take_effect_unless_recompute_is_none(recompute, repeated):
+    builder = Builder()
+    ops = builder.ai_onnx(17)
+    x = builder.add_input_tensor("float32", [4, 4])
+    idle = builder.recompute_output(ops.tanh([x]))
+    y = ops.add([ops.matmul([ops.matmul([idle, x]), x]), idle])
+    builder.add_output_tensor(y)
+    running, data = session(builder.get_model_proto(), recompute=recompute), normal(4, 4)
+    assert [step.operators for step in running.profile().steps if step.recompute] == repeated
+    assert_close(running.run({x: data})[y], np.tanh(data) @ data @ data + np.tanh(data))
