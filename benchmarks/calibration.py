@@ -55,6 +55,7 @@ BERT_BASE = [
     Throughput((1, 256), 432, precision="model"),
     Throughput((2, 256), 525, precision="model"),
 ]
+BERT_OVERFLOWS = {"model": 4, "fp16": 32}  # among powers of two, from that page too
 BERT_LARGE = [Throughput((18, 128), 1473)]
 # Cycles on Graphcore's own simulator of a Mk2, for halves with float32 partials and a scaled add:
 # graphcore/poplibs, tests/benchmark_results.csv, before commit 3a650a11.
@@ -137,6 +138,16 @@ def check_fits(source: ModelSource) -> Iterator[bool]:
         yield found.fits == expected
 
 
+def show_overflows(source: ModelSource) -> None:
+    print("BERT-base at sequence 256 on a Mk2: smallest batch that overflows, published, estimated")
+    model = load_model(source)
+    for precision, published in BERT_OVERFLOWS.items():
+        batch = 1
+        while profile(model, (batch, 256), Device("mk2"), precision=precision).fits:
+            batch *= 2
+        print(f"  precision={precision:12}{published:8}{batch:8}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--resnet50", type=Path)
@@ -148,6 +159,7 @@ def main() -> None:
     if paths.bert_base:
         met += check_throughput("BERT-base", paths.bert_base, BERT_BASE)
         met += check_fits(paths.bert_base)
+        show_overflows(paths.bert_base)
     with TemporaryDirectory() as folder:
         met += check_throughput("BERT-large", hollow_bert(Path(folder), 24, 1024), BERT_LARGE)
     print(f"{sum(met)} of {len(met)} bounds are met. These are estimates: no IPU was run.")

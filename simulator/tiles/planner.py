@@ -59,7 +59,7 @@ def plan_contraction(work: Contraction, target: Target, half_partials: bool, bud
     problem = _Problem(work, target.tiles_per_ipu, units, operand_bytes, partial_bytes)
     cost, _ = _in_one_pass(problem)
     if cost.working_bytes > budget:
-        spare_bits = max(0, budget.bit_length() - 2)  # rounded down, so that layers share plans
+        spare_bits = max(0, budget.bit_length() - 3)  # rounded down, so that layers share plans
         cost = _in_passes(problem, budget >> spare_bits << spare_bits)
     return cost.repeated(work.repeats)
 

@@ -137,7 +137,7 @@ class _Walker:
                 live[value] = memory.allocate(value.nbytes)
 
         advance(stage.start - 1)
-        peak = Peak(None, FREE, memory.fullest(), memory.used.copy(), list(live))
+        peak = Peak(None, FREE, memory.fullest(), memory.used.copy(), [])
         steps = []
         for at in stage:
             advance(at)
@@ -147,10 +147,12 @@ class _Walker:
             total = memory.total_bytes + cost.tiles * working
             steps.append(Step(ipu, cost, body_cycles, used + working, total))
             if used + working > peak.tile_bytes or peak.step is None:
-                peak = Peak(at, cost, used + working, memory.used.copy(), list(live))
+                peak = Peak(at, cost, used + working, memory.used.copy(), [])
         for allocation in live.values():
             memory.free(allocation)
-        return steps, peak
+        until = stage.start - 1 if peak.step is None else peak.step
+        gone = set(_up_to(until, deaths))
+        return steps, peak._replace(live=[v for v in _up_to(until, births) if v not in gone])
 
     def _cost(self, node: Node, memory: TileMemory, used: int, ipu: int) -> tuple[Cost, int]:
         """The cost of a step, and how many of its cycles are those of its bodies."""
@@ -195,6 +197,10 @@ class _Walker:
             yield from self.work[node]
             for body in node.primitive.bodies:
                 yield from self._all_work(body.nodes)
+
+
+def _up_to(step: int, events: dict[int, list[Value]]) -> list[Value]:
+    return [value for at, values in events.items() if at <= step for value in values]
 
 
 def _lifetimes(

@@ -1,6 +1,6 @@
 """What each kind of work costs on a target."""
 
-from math import ceil, sqrt
+from math import ceil
 
 from simulator.target import Target
 from simulator.tiles.cost import (
@@ -18,7 +18,6 @@ from simulator.work import Contraction, Elementwise, HostWork, Rearrangement, Re
 
 LINK_LATENCY_SECONDS = 0.65e-6
 HOST_LATENCY_SECONDS = 8.8e-6
-RECEIVE_BUFFER_BYTES = 8 << 10  # work that streams through its operands takes them in pieces
 
 # A plan may use this share of the memory that is free. With less than the minimum it would need
 # so many passes that nobody would call the program a fit.
@@ -74,25 +73,24 @@ def link_cost(nbytes: int, target: Target) -> Cost:
 
 
 def _elementwise(work: Elementwise, tiles: int) -> Cost:
+    """Large operands lie with the result. The exchange brings small ones, such as a bias."""
     share, _ = spread(work.elements * work.dtype.itemsize, tiles)
     cycles = share / work.dtype.itemsize * work.cycles_per_element
-    return Cost(SYNC_CYCLES, 0, LAUNCH_CYCLES + ceil(cycles))
+    return Cost(SYNC_CYCLES, EXCHANGE_START_CYCLES, LAUNCH_CYCLES + ceil(cycles))
 
 
 def _reduction(work: Reduction, tiles: int) -> Cost:
-    """With fewer results than tiles, several tiles share each result, and a second round adds."""
-    sharers = max(1, min(tiles // max(1, work.results), int(sqrt(work.partials))))
-    results = ceil(work.results * sharers / tiles)
-    used = min(tiles, work.results * sharers)
-
-    def one_round(partials: int) -> Cost:
-        nbytes = results * partials * work.dtype.itemsize
-        compute = LAUNCH_CYCLES + nbytes // LOCAL_BYTES_PER_CYCLE
-        buffer = min(nbytes, RECEIVE_BUFFER_BYTES)
-        return Cost(SYNC_CYCLES, _receive_cycles(nbytes), compute, buffer, 0, used)
-
-    first = one_round(ceil(work.partials / sharers))
-    return in_turn([first, one_round(sharers)]) if sharers > 1 else first
+    """Each tile reduces what it holds. Tiles that share a result then exchange their partials."""
+    size = work.dtype.itemsize
+    share, used = spread(work.results * work.partials * size, tiles)
+    local = Cost(SYNC_CYCLES, 0, LAUNCH_CYCLES + share // LOCAL_BYTES_PER_CYCLE)
+    if not 0 < work.results < used:
+        return local
+    partials = ceil(used / work.results) * size
+    add = LAUNCH_CYCLES + partials // LOCAL_BYTES_PER_CYCLE
+    return in_turn(
+        [local, Cost(SYNC_CYCLES, _receive_cycles(partials), add, partials, 0, work.results)]
+    )
 
 
 def _receive_cycles(nbytes: int) -> int:

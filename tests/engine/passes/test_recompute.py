@@ -1,7 +1,6 @@
 from dataclasses import replace
 from random import Random
 
-import numpy as np
 import pytest
 
 from engine import Builder, CompileOptions, InferenceSession
@@ -175,8 +174,8 @@ def test_a_models_marks_take_effect_unless_recompute_is_none(recompute, repeated
     ops = builder.ai_onnx(17)
     x = builder.add_input_tensor("float32", [4, 4])
     idle = builder.recompute_output(ops.tanh([x]))
-    y = ops.add([ops.matmul([ops.matmul([idle, x]), x]), idle])
+    y = ops.add([ops.matmul([ops.softmax([ops.matmul([idle, x])]), x]), idle])
     builder.add_output_tensor(y)
     running, data = session(builder.get_model_proto(), recompute=recompute), normal(4, 4)
     assert [step.operators for step in running.profile().steps if step.recompute] == repeated
-    assert_close(running.run({x: data})[y], np.tanh(data) @ data @ data + np.tanh(data))
+    assert_close(running.run({x: data})[y], oracle(builder.get_model_proto(), {x: data})[y])
