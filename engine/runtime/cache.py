@@ -22,10 +22,14 @@ class Cache(Generic[Item]):
         self.counters = counters
         self._items: OrderedDict[Hashable, Item] = OrderedDict()
 
-    def get(self, key: Hashable, make: Callable[[], Item]) -> Item:
+    def find(self, key: Hashable) -> Item | None:
         if (item := self._items.get(key)) is not None:
             self.counters.cache_hits += 1
             self._items.move_to_end(key)
+        return item
+
+    def get(self, key: Hashable, make: Callable[[], Item]) -> Item:
+        if (item := self.find(key)) is not None:
             return item
         item = self._items[key] = make()
         self.counters.compiles += 1

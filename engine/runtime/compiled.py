@@ -59,10 +59,9 @@ class CompiledModel:
             raise refusal(fault, "compiling the model") from fault
 
     def run(self, inputs: Mapping[str, Any]) -> RunResult:
-        state = checked_inputs(self.model, inputs)
         try:
             with self.device.turn():
-                outputs, cycles = self._run(state)
+                outputs, cycles = self._run(inputs)
         except KernelFault as fault:
             known = self.model.signature.inputs_by_name
             sources = " and ".join(f"input {name!r}" for name in fault.inputs if name in known)
@@ -92,20 +91,30 @@ class CompiledModel:
         with self.device.turn():
             return self._trace_first(checked_shapes(self.model, shapes), fold_all)
 
-    def _run(self, state: State) -> tuple[dict[str, Any], int]:
-        executable = self._first_stage(forms_of(state))
-        arrays = [data for data in state.values() if isinstance(data, np.ndarray)]
+    def _run(self, inputs: Mapping[str, Any]) -> tuple[dict[str, Any], int]:
+        state, executable = self._checked(inputs)
         if not executable.compiled.estimate.fits:
-            shapes = {
-                symbol.name: array.shape for symbol, array in zip(state, arrays, strict=False)
-            }
-            check_fit(self, executable.compiled, shapes if len(arrays) == len(state) else None)
+            shapes = {s.name: x.shape for s, x in state.items() if isinstance(x, np.ndarray)}
+            check_fit(self, executable.compiled, shapes if len(shapes) == len(state) else None)
         if executable.output_names:
-            outputs, cycles = executable.run(arrays)
+            outputs, cycles = executable.run(state)
             return dict(zip(executable.output_names, outputs, strict=True)), cycles
         run = StagedRun(self._later_stage)
         state = run.finish(executable, state)
         return {symbol.name: owned(state[symbol]) for symbol in self._whole.results}, run.cycles
+
+    def _checked(self, inputs: Mapping[str, Any]) -> tuple[State, Executable]:
+        """Arrays of types that have an executable were checked when it was made."""
+        state: State = {}
+        key = []
+        for symbol in self.model.graph.inputs:
+            if type(x := inputs.get(symbol.name)) is np.ndarray:
+                state[symbol] = x
+                key.append((symbol, (x.shape, x.dtype)))
+        if len(key) == len(inputs) and (executable := self._first_stages.find(tuple(key))):
+            return state, executable
+        state = checked_inputs(self.model, inputs)
+        return state, self._first_stage(forms_of(state))
 
     def _first_stage(self, forms: Forms) -> Executable:
         return self._first_stages.get(

@@ -30,9 +30,9 @@ class Executable:
         is_plain = stage.is_last and all(isinstance(at, int) for at in stage.places.values())
         self.output_names = [symbol.name for symbol in stage.places] if is_plain else []
 
-    def run(self, inputs: list[Array]) -> tuple[list[Array], int]:
+    def run(self, given: Mapping[Symbol, Data]) -> tuple[list[Array], int]:
         """The program's outputs, and the cycles that it took."""
-        outputs = self.plan.run(inputs)
+        outputs = self.plan.run([x for x in given.values() if isinstance(x, np.ndarray)])
         return outputs, self.compiled.estimate.cycles_of_run(self.plan.bodies_run)
 
 

@@ -22,7 +22,7 @@ class StagedRun:
 
     def finish(self, executable: Executable, given: State) -> State:
         """Run a stage, and all that waits for it."""
-        outputs, cycles = executable.run([x for x in given.values() if isinstance(x, np.ndarray)])
+        outputs, cycles = executable.run(given)
         self.cycles += cycles
         stage = executable.stage
         state = {symbol: fetch(place, given, outputs) for symbol, place in stage.places.items()}
