@@ -1,18 +1,20 @@
 """Linear quantisation, and the products of quantised operands."""
 
+from typing import Any
+
 import ml_dtypes
 import numpy as np
 
+from engine.frontend.attributes import forwards_attributes
 from engine.frontend.ops.cast import convert
-from engine.frontend.ops.convolution import Ints, biased, window
+from engine.frontend.ops.convolution import biased, conv
 from engine.frontend.ops.linear import matmul
 from engine.frontend.registry import element_type, operator
-from engine.frontend.tensor import Tensor, apply, emit, iota
+from engine.frontend.tensor import Tensor, apply, iota
 from simulator.dtypes import FLOAT32, FLOAT64, DType, is_integer, working_type
 from simulator.errors import DeviceError
 from simulator.expr import operations as ops
 from simulator.expr.tree import Cast, Expr
-from simulator.primitives.contraction import Convolution
 
 UINT8 = np.dtype(np.uint8)
 
@@ -151,24 +153,19 @@ def quantized_matmul(
 
 
 @operator("ConvInteger")
+@forwards_attributes(conv)
 def conv_integer(
     x: Tensor,
     w: Tensor,
     x_zero: Tensor | None = None,
     w_zero: Tensor | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    **attributes: Any,
 ) -> Tensor:
-    geometry = window(x.shape[2:], kernel_shape or w.shape[2:], strides, dilations, pads, auto_pad)
-    return emit(Convolution(geometry, group), _centred(x, x_zero, 1), _centred(w, w_zero, 0))
+    return conv(_centred(x, x_zero, 1), _centred(w, w_zero, 0), **attributes)
 
 
 @operator("QLinearConv")
+@forwards_attributes(conv)
 def quantized_conv(
     x: Tensor,
     x_scale: Tensor,
@@ -179,15 +176,8 @@ def quantized_conv(
     y_scale: Tensor,
     y_zero: Tensor,
     bias: Tensor | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    **attributes: Any,
 ) -> Tensor:
-    geometry = window(x.shape[2:], kernel_shape or w.shape[2:], strides, dilations, pads, auto_pad)
-    y = emit(Convolution(geometry, group), _centred(x, x_zero, 1), _centred(w, w_zero, 0))
+    y = conv_integer(x, w, x_zero, w_zero, **attributes)
     scale = _aligned(x_scale * w_scale / y_scale, y, 1)
     return _rounded(biased(y, bias).astype(FLOAT32) * scale, y_zero.reshape(()), y_zero.dtype)

@@ -156,7 +156,7 @@ def _unpacked(packed: Tensor, bits: int, rows: int, count: int) -> Tensor:
     """[rows, count] numbers of so many bits each, the lowest bits of a byte first."""
 
     def field(byte: Expr, shift: int) -> Expr:
-        return (byte >> shift) & (2**bits - 1)
+        return (byte >> shift) & ((1 << bits) - 1)
 
     column, shifts = packed.reshape((packed.size, 1)), chosen("bits", bits, SHIFTS)
     fields = concatenate([apply(field, column, shift) for shift in shifts], 1)
