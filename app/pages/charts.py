@@ -70,8 +70,9 @@ class Chart:
     @property
     def outlines(self) -> list[tuple[str, str]]:
         """Each layer and its SVG path down to the baseline, in painting order: the top first."""
-        tops = np.cumsum([column.heights for column in self.columns], axis=1).T
-        return [(name, self._path(top)) for name, top in zip(self.layers, tops, strict=True)][::-1]
+        heights = np.transpose([column.heights for column in self.columns])
+        layers = zip(self.layers, heights, heights.cumsum(axis=0), strict=True)
+        return [(name, self._path(tops)) for name, own, tops in layers if own.any()][::-1]
 
     def _path(self, tops: NDArray[np.float64]) -> str:
         moves = (

@@ -86,6 +86,7 @@ for (const field of byId("keys").querySelectorAll("input")) {
 }
 
 enableUploads({
+  isInUse: (name) => [...(panels?.values() ?? [])].some((panel) => panel.name === name),
   onRefused: offerKeys,
   onUploaded(name, version) {
     justUploaded = modelPath(name, version);

@@ -1,8 +1,9 @@
 // Uploads the files that are dropped anywhere on the page, or chosen.
 
-function enableUploads({ onUploaded, onRefused }) {
+function enableUploads({ isInUse, onUploaded, onRefused }) {
   const form = byId("upload");
   const picker = form.querySelector("[type=file]");
+  const nameField = byId("upload-name");
   const bar = form.querySelector("progress");
   const status = form.querySelector("[role=status]");
   let lastFiles = [];
@@ -21,18 +22,28 @@ function enableUploads({ onUploaded, onRefused }) {
   async function upload(files) {
     if (!files.length || picker.disabled) return;
     lastFiles = files;
-    const name = byId("upload-name").value.trim() || nameFromFiles(files);
+    form.scrollIntoView({ block: "nearest" });
+    const typed = nameField.value.trim();
+    const name = typed || nameFromFiles(files);
+    // So many files are called model.onnx that a name which nobody typed must not replace a model.
+    if (!typed && isInUse(name)) {
+      nameField.value = name;
+      nameField.select();
+      say(`There is a model named ${name}. Change the name, or keep it to add a version.`, "warn");
+      bar.hidden = true;
+      byId("retry").hidden = false;
+      return;
+    }
     const body = new FormData();
     for (const file of files) body.append("file", file);
     picker.disabled = byId("retry").hidden = true;
     bar.hidden = false;
     showProgress({ loaded: 0, total: files.reduce((sum, file) => sum + file.size, 0) });
-    form.scrollIntoView({ block: "nearest" });
     try {
       const options = { key: keys.managing, body, onProgress: showProgress };
       const { version } = JSON.parse(await call("PUT", `${modelPath(name)}?${queryOf(form)}`, options));
       say(`Serving ${name}, version ${version}.`, "good");
-      byId("upload-name").value = ""; // or the next file would replace this model
+      nameField.value = ""; // or the next file would replace this model
       lastFiles = [];
       onUploaded(name, version);
     } catch (error) {

@@ -1,6 +1,7 @@
 import json
 import re
 import subprocess
+from itertools import pairwise
 
 import pytest
 from playwright.sync_api import expect
@@ -130,6 +131,17 @@ def test_dropped_files_are_served_under_the_models_file_name(page, server):
     assert server.get("/v2/models/my-net-2/config")["max_batch_size"] == 0
 
 
+def test_a_file_named_like_a_model_adds_a_version_only_when_confirmed(page, server):
+    server.put("model", MIXES_ROWS)
+    page.goto(server.url)
+    expect(panel(page, "model")).to_be_visible()
+    drop(page, {"model.onnx": two_layers().SerializeToString()})
+    expect(page.get_by_role("status")).to_contain_text("There is a model named model.")
+    assert server.get("/v2/models/model")["versions"] == ["1"]
+    page.get_by_text("Send these files").click()
+    expect(panel(page, "model")).to_contain_text("version 2")
+
+
 def test_a_refused_upload_says_why_and_can_be_sent_again(page, server, tmp_path):
     (tmp_path / "stats.onnx").write_bytes(two_layers().SerializeToString())
     page.goto(server.url)
@@ -137,7 +149,7 @@ def test_a_refused_upload_says_why_and_can_be_sent_again(page, server, tmp_path)
     expect(page.get_by_role("status")).to_contain_text("'stats' is reserved")
     page.get_by_label("Model name").fill("renamed")
     page.locator("#upload [name=recompute]").select_option("none")
-    page.get_by_text("Send the same files again").click()
+    page.get_by_text("Send these files").click()
     expect(page.get_by_role("status")).to_have_text("Serving renamed, version 1.")
     profile = server.get("/v2/models/renamed/profile", shape="x:1,64")
     assert profile["options"]["recompute"] == "none"
@@ -183,6 +195,13 @@ def test_the_report_fetches_nothing_and_fits_the_window(page, server, width):
     assert page.evaluate("document.documentElement.scrollWidth") <= width
 
 
+def test_the_labels_of_many_ipus_do_not_overlap(page, server):
+    page.goto(f"{server.url}/v2/models/mlp/report?shape=x:64,64&ipus=16")
+    boxes = [label.bounding_box() for label in page.locator("#tiles text[y='-5']").all()]
+    assert len(boxes) == 16
+    assert all(left["x"] + left["width"] < right["x"] for left, right in pairwise(boxes))
+
+
 def test_the_console_runs_no_script_but_its_own(browser, server):
     with browser.new_page() as page:
         response = page.goto(server.url)
@@ -204,7 +223,7 @@ def test_keys_open_the_models_the_upload_and_the_report(page, tmp_path):
         expect(page.get_by_role("status")).to_contain_text("needs the admin key")
         page.get_by_label("Admin key").fill("manager")
         page.get_by_text("Use keys").click()
-        page.get_by_text("Send the same files again").click()
+        page.get_by_text("Send these files").click()
         version = opened(page, "net")
         assert "reader" not in version.text_content()
         assert "y" in run_curl_line(version, IPUSERVE_API_KEY="reader")
