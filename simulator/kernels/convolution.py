@@ -159,14 +159,16 @@ def _bind_gathered(windows: Array, groups: int, w: Array, out: Array, space: Wor
 
 def _bind_depthwise(windows: Array, space: Workspace) -> Kernel:
     """Each tap is a multiply and an add. The weights are repeated along a line to match it."""
-    rank = windows.ndim // 2 - 1
-    by_tap = np.moveaxis(windows, range(rank + 1, 2 * rank + 1), range(rank))
-    taps, channels = by_tap.shape[:rank], windows.shape[-1]
-    line = space.scratch((*taps, by_tap.shape[-2] if rank > 1 else 1, channels), windows.dtype)
-    labels = list(range(rank))
+    rank, channels = windows.ndim // 2 - 1, windows.shape[-1]
+    band, size = windows.shape[: rank + 1], windows.shape[rank + 1 : -1]
+    first, *others = [windows[..., *tap, :] for tap in np.ndindex(size)]
+    lines = space.scratch((prod(size), band[-1] if rank > 1 else 1, channels), windows.dtype)
+    term = space.scratch(first.shape, windows.dtype)
 
     def multiply(w: Array, out: Array) -> None:
-        line[...] = w.reshape(*taps, 1, channels)
-        np.einsum(by_tap, [*labels, ...], line, [*labels, ...], [...], out=out)
+        lines[...] = w[:, None]
+        np.multiply(first, lines[0], out)
+        for tap, line in zip(others, lines[1:], strict=True):
+            np.add(out, np.multiply(tap, line, term), out)
 
     return multiply

@@ -20,7 +20,7 @@ WIDTHS = (64, 48, 32)  # whole vectors, of which the kernel holds up to four
 SLICE_DEPTHS = range(512, 127, -1)
 SHALLOW = 128  # a panel no deeper stays in the first cache, and beats packing at any height
 MANY_ROWS = 512  # enough to repay putting the matrix together again, and packing it
-BLOCK_ELEMENTS = 96 << 10  # of weights, or of sums, that are used again while in cache
+BLOCK_ELEMENTS = 64 << 10  # of partial sums, which are added while they are in cache
 SMALL_DOT_RESULTS = 1200  # the further limit on a small product whose weights are transposed
 
 
@@ -37,43 +37,55 @@ def pack(matrix: Array, width: int) -> Array:
 
 
 def bind_panels(a: Array, panels: Array, out: Array, space: Workspace) -> Kernel:
-    rows, (count, depth, width) = len(a), panels.shape
-    if rows >= MANY_ROWS and depth > SHALLOW:
-        return _bind_unpacked(panels, space)
+    rows, (_, depth, width) = len(a), panels.shape
     deep = _slice_depth(depth)
-    slices = depth // deep
-    height = cut((rows,), SMALL_PRODUCT // (deep * width))[0][0].stop
-    even = rows - rows % height
-    bands = [(slice(even), height)] + [(slice(even, rows), rows - even)] * (even < rows)
-    is_direct = slices == 1 and (depth <= SHALLOW or rows == height)
-    per_panel = width * max(slices * rows, depth if even < rows else 0)
-    blocks = cut((count,), count if is_direct else BLOCK_ELEMENTS // per_panel)
+    most = SMALL_PRODUCT // (deep * width)
+    if depth == deep and (rows <= most or depth <= SHALLOW):
+        heights = range(min(rows, most), min(rows, most) // 4, -1)
+        if height := next((height for height in heights if rows % height == 0), None):
+            return _bind_direct(height, panels)
+    if rows >= MANY_ROWS:
+        return _bind_unpacked(panels, space)
+    return _bind_sliced(rows, -(-rows // most), panels, space)
 
-    def multiply(a: Array, panels: Array, sums: Array) -> None:
-        """`sums` is [slices, rows, columns]. The batch axes are panel, slice and group of rows."""
-        weights = panels.reshape(-1, slices, 1, deep, width)
-        for band, tall in bands:
-            np.matmul(
-                a[band].reshape(-1, tall, slices, deep).transpose(2, 0, 1, 3),
-                weights,
-                sums[:, band]
-                .reshape(slices, -1, tall, len(panels), width)
-                .transpose(3, 0, 1, 2, 4),
-            )
 
-    if is_direct:
-        return lambda a, panels, out: multiply(a, panels, out[None])
-    partials = space.scratch((slices, rows, blocks[0][0].stop * width), out.dtype)
+def _bind_direct(height: int, panels: Array) -> Kernel:
+    count, depth, width = panels.shape
+    return lambda a, panels, out: np.matmul(
+        a.reshape(-1, height, depth),
+        panels[:, None],
+        out.reshape(-1, height, count, width).transpose(2, 0, 1, 3),
+    )
+
+
+def _bind_sliced(rows: int, groups: int, panels: Array, space: Workspace) -> Kernel:
+    """The batch axes are the panel, the slice of its depth, and the group of rows."""
+    count, depth, width = panels.shape
+    height, deep = -(-rows // groups), _slice_depth(depth)
+    slices, even_rows = depth // deep, groups * height
+    padded = space.scratch((even_rows, depth), panels.dtype) if even_rows > rows else None
+    blocks = [block for [block] in cut((count,), BLOCK_ELEMENTS // (slices * even_rows * width))]
+    memory = space.scratch((slices * even_rows * blocks[0].stop * width,), panels.dtype)
+    jobs = []
+    for block in blocks:
+        columns = slice(block.start * width, block.stop * width)
+        size = slices * even_rows * (columns.stop - columns.start)
+        sums = memory[:size].reshape(slices, even_rows, -1)
+        in_panels = sums.reshape(slices, groups, height, -1, width).transpose(3, 0, 1, 2, 4)
+        jobs.append((block, columns, in_panels, sums[:, :rows]))
 
     def kernel(a: Array, panels: Array, out: Array) -> None:
-        for [block] in blocks:
-            result = out[:, block.start * width : block.stop * width]
-            sums = partials[..., : result.shape[1]]
-            multiply(a, panels[block], sums)
+        if padded is not None:
+            padded[:rows], padded[rows:] = a, 0
+            a = padded
+        a = a.reshape(groups, height, slices, deep).transpose(2, 0, 1, 3)
+        panels = panels.reshape(count, slices, 1, deep, width)
+        for block, columns, in_panels, sums in jobs:
+            np.matmul(a, panels[block], in_panels)
             total = sums[0]
             for at in range(1, slices):
                 np.add(total, sums[at], total)
-            result[...] = total
+            out[:, columns] = total
 
     return kernel
 
