@@ -121,6 +121,7 @@ class _Parser:
     def _node(self, proto: NodeProto, frame: Frame) -> None:
         if frame.prefix:
             proto = _with_arguments(proto, frame.arguments)
+        _text(proto.domain)
         operator, attributes = _text(proto.op_type), {_text(a.name): a for a in proto.attribute}
         name = frame.prefix + _text(proto.name or next(iter(proto.output), ""))
         built_at = self.built_at.get(attributes[DEBUG_ID].i, "") if DEBUG_ID in attributes else ""

@@ -11,7 +11,7 @@ from engine.dataflow import AnchorReturnType, DataFlow
 from engine.errors import InvalidInput, InvalidOption
 from engine.runtime.compiled import CompiledModel, RunResult
 from engine.signature import Signature, TensorSpec
-from simulator.dtypes import BOOL, STRING, Array, working_type
+from simulator.dtypes import BOOL, STRING, Array, DType, working_type
 
 EVERY_BATCH = AnchorReturnType("All")
 
@@ -69,6 +69,7 @@ class _Gatherer:
         self.adds = anchor.kind == "Sum"
         self.period = _period(anchor, count)
         self.kept: list[Array] = []
+        self.dtype: DType | None = None  # of a batch: a sum is kept in a wider one
 
     def add(self, at: int, batch: Array) -> None:
         if not self.adds and (at + 1) % self.period:
