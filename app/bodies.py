@@ -3,18 +3,23 @@
 import asyncio
 import zlib
 from collections.abc import AsyncIterator, Iterator
-from typing import Self, TypeVar
+from typing import Self, TypeVar, cast
 
 from pydantic import BaseModel, ValidationError
 from starlette.requests import Request
+from starlette.types import Message
 
+from app.alarms import Alarms
 from app.errors import Disconnected, Stalled, TooLarge, UnknownEncoding, as_refusal
 from app.protocol.compression import WINDOW_BITS
 from app.protocol.documents import parse_object
 from app.settings import MIB, Settings
 from engine.errors import Overloaded, Refusal
 
+PATIENCE_SECONDS = 0.02  # most answers come sooner than it is worth watching the connection
+
 Schema = TypeVar("Schema", bound=BaseModel)
+Result = TypeVar("Result")
 
 
 class Bodies:
@@ -23,6 +28,8 @@ class Bodies:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.buffered_bytes = 0
+        self.stalls = Alarms(settings.read_timeout)
+        self.slow_answers = Alarms(PATIENCE_SECONDS)
 
     def open(self, request: Request, setting: str = "max_request_bytes") -> "Body":
         return Body(self, request, setting)
@@ -32,7 +39,8 @@ class Bodies:
     ) -> Schema:
         """A JSON body, whatever its Content-Type. No body is an empty object."""
         with self.open(request, setting) as body:
-            document = parse_object(await body.read() or b"{}", self.settings)
+            text = await body.read() or b"{}"
+            document = await asyncio.to_thread(parse_object, text, self.settings)
         try:
             return schema.model_validate(document)
         except ValidationError as error:
@@ -46,7 +54,11 @@ class Body:
         self.headers: dict[bytes, bytes] = dict(request.scope["headers"])
         self._bodies, self._receive, self._setting = bodies, request.receive, setting
         self._limit: int = getattr(bodies.settings, setting)
-        self._held_bytes = 0
+        self._received_bytes = self._held_bytes = 0
+        self._has_more = True
+        encoding = self.headers.get(b"content-encoding", b"").lower()
+        self._encoding = b"" if encoding == b"identity" else encoding
+        self._check(int(self.headers.get(b"content-length", 0)))
 
     def __enter__(self) -> Self:
         return self
@@ -55,43 +67,71 @@ class Body:
         self._bodies.buffered_bytes -= self._held_bytes
 
     async def read(self) -> bytes:
-        bodies, chunks = self._bodies, []
-        async for chunk in self.stream():
-            chunks.append(chunk)
-            self._held_bytes += len(chunk)
-            bodies.buffered_bytes += len(chunk)
-            if bodies.buffered_bytes > bodies.settings.max_buffered_bytes:
-                subject = "the size of the requests in progress"
-                raise Overloaded(bodies.settings.over_limit("max_buffered_bytes", subject))
+        if self._encoding:
+            return b"".join([self._hold(piece) async for piece in self.stream()])
+        chunks = []
+        while self._has_more:
+            chunks.append(self._hold(await self._next_chunk()))
         return b"".join(chunks)
 
     async def stream(self) -> AsyncIterator[bytes]:
-        self._check(int(self.headers.get(b"content-length", 0)))
-        encoding = self.headers.get(b"content-encoding", b"").strip().lower()
-        inflater = None if encoding in (b"", b"identity") else _Inflater(encoding.decode("latin-1"))
-        timeout = self._bodies.settings.read_timeout
-        received = inflated = 0
-        while True:
-            try:
-                async with asyncio.timeout(timeout):
-                    message = await self._receive()
-            except TimeoutError:
-                raise Stalled(f"the body stalled for {timeout:g} s (--read-timeout)") from None
-            if message["type"] == "http.disconnect":
-                raise Disconnected("the client left before it had sent the body")
-            chunk = message.get("body", b"")
-            self._check(received := received + len(chunk))
-            if inflater is None:
-                yield chunk
-            else:
-                for piece in inflater.feed(chunk):
-                    self._check(inflated := inflated + len(piece))
-                    yield piece
-                    await asyncio.sleep(0)  # one chunk can inflate a thousand times over
-            if not message.get("more_body"):
-                break
-        if inflater:
-            inflater.finish()
+        inflater = _Inflater(self._encoding.decode("latin-1")) if self._encoding else None
+        size = 0
+        while self._has_more:
+            chunk = await self._next_chunk()
+            for piece in inflater.feed(chunk, is_last=not self._has_more) if inflater else [chunk]:
+                self._check(size := size + len(piece))
+                yield piece
+                await asyncio.sleep(0)  # one chunk can inflate a thousand times over
+
+    async def unless_disconnected(self, future: asyncio.Future[Result]) -> Result:
+        """Cancel `future` if the client leaves, which is all that it can do after the body."""
+        watcher: asyncio.Future[Message] | None = None
+
+        def watch() -> None:
+            nonlocal watcher
+            watcher = asyncio.ensure_future(self._receive())
+            watcher.add_done_callback(lambda _: future.cancel())
+
+        self._bodies.slow_answers.set(watch)
+        try:
+            return await future
+        except asyncio.CancelledError:
+            if watcher and watcher.done():
+                raise Disconnected("the client left before its answer") from None
+            raise
+        finally:
+            self._bodies.slow_answers.cancel(watch)
+            if watcher:
+                watcher.cancel()
+
+    async def _next_chunk(self) -> bytes:
+        stalls, task = self._bodies.stalls, cast("asyncio.Task[None]", asyncio.current_task())
+        stalls.set(task.cancel)
+        try:
+            message = await self._receive()
+        except asyncio.CancelledError:
+            if stalls.cancel(task.cancel) or task.uncancel():
+                raise
+            raise Stalled(f"the body stalled for {stalls.seconds:g} s (--read-timeout)") from None
+        finally:
+            stalls.cancel(task.cancel)
+        if message["type"] == "http.disconnect":
+            raise Disconnected("the client left before it had sent the body")
+        chunk: bytes = message.get("body", b"")
+        self._has_more = message.get("more_body", False)
+        self._received_bytes += len(chunk)
+        self._check(self._received_bytes)
+        return chunk
+
+    def _hold(self, chunk: bytes) -> bytes:
+        bodies = self._bodies
+        self._held_bytes += len(chunk)
+        bodies.buffered_bytes += len(chunk)
+        if bodies.buffered_bytes > bodies.settings.max_buffered_bytes:
+            subject = "the size of the requests in progress"
+            raise Overloaded(bodies.settings.over_limit("max_buffered_bytes", subject))
+        return chunk
 
     def _check(self, size: int) -> None:
         if size > self._limit:
@@ -108,7 +148,7 @@ class _Inflater:
         self._encoding = encoding
         self._stream = zlib.decompressobj(WINDOW_BITS[encoding])
 
-    def feed(self, chunk: bytes) -> Iterator[bytes]:
+    def feed(self, chunk: bytes, *, is_last: bool) -> Iterator[bytes]:
         try:
             while piece := self._stream.decompress(chunk, MIB):
                 yield piece
@@ -117,7 +157,5 @@ class _Inflater:
             raise Refusal(f"the body is not valid {self._encoding}: {error}") from error
         if self._stream.unused_data:
             raise Refusal(f"the body goes on after the end of its {self._encoding} stream")
-
-    def finish(self) -> None:
-        if not self._stream.eof:
+        if is_last and not self._stream.eof:
             raise Refusal(f"the body's {self._encoding} stream is cut short")

@@ -90,6 +90,8 @@ def _explain(error: Exception) -> tuple[int, str]:
             return 400, describe_invalid(error.errors())
         case OSError(errno=errno.ENOSPC | errno.EDQUOT | errno.EFBIG):
             return 507, f"the server could not store it ({error.strerror}); nothing was changed"
+        case OSError(errno=errno.EACCES | errno.EROFS):
+            return 409, f"the server may not use that part of its repository ({error.strerror})"
     return 500, "internal error; the server's log has the details under this X-Request-Id"
 
 

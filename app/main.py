@@ -67,6 +67,7 @@ def create_app(settings: Settings) -> FastAPI:
         lifespan=lifespan,
         redirect_slashes=False,
         redoc_url=None,
+        telemetry={"tracing": False, "metrics": False, "logs": False},  # it costs even unused
         responses=_ERRORS,
         # The gate checks the key; this gives /docs a box to type it in.
         dependencies=[Depends(HTTPBearer(auto_error=False))],

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from app.protocol.documents import parse_object, quote
 from app.protocol.interface import Interface, declared_shape
-from app.protocol.tensors import as_text, from_binary, from_json
+from app.protocol.tensors import as_text, from_binary, from_json, is_whole
 from app.settings import Settings
 from engine.datatypes import datatype_name
 from engine.errors import InvalidInput, LimitExceeded
@@ -20,7 +20,8 @@ _KINDS = {str: "a string", bool: "true or false", list: "a list", dict: "an obje
 _MAX_RANK = 64  # numpy's
 
 
-class Wanted(NamedTuple):
+@dataclass(slots=True)
+class Wanted:
     """How one output is to be sent."""
 
     binary: bool
@@ -45,16 +46,19 @@ def decode_request(
         return InferenceRequest(_fitted(inputs, model), dict.fromkeys(model.outputs, Wanted(True)))
 
     document = parse_object(body[:json_bytes], settings)
+    inputs = _fitted(_inputs(document, memoryview(body)[json_bytes:], model, settings), model)
+    id = _field(document, "id", str, "the request", "")
     parameters = _field(document, "parameters", dict, "the request", {})
+    if not parameters:
+        return InferenceRequest(inputs, _outputs(document, model, binary=False), id)
     for key in parameters:
         if key.startswith("triton_") or (key == "sequence_id" and parameters[key]):
             raise InvalidInput(f"the request parameter {key!r} is reserved, and not supported")
-    inputs = _inputs(document, memoryview(body)[json_bytes:], model, settings)
     binary = _field(parameters, "binary_data_output", bool, "the request", False)
     return InferenceRequest(
-        _fitted(inputs, model),
+        inputs,
         _outputs(document, model, binary),
-        id=_field(document, "id", str, "the request", ""),
+        id,
         priority=_count(parameters, "priority", "the request"),
         timeout_seconds=_count(parameters, "timeout", "the request") / 1e6 or None,
     )
@@ -91,9 +95,9 @@ def _count(entry: dict[str, Any], key: str, owner: str) -> int:
 def _by_name(entries: list[Any], role: str) -> dict[str, dict[str, Any]]:
     named = {}
     for entry in entries:
-        if type(entry) is not dict:
+        if type(entry) is not dict or type(entry.get("name")) is not str:
             raise InvalidInput(f"each {role} must be an object with a name, got {quote(entry)}")
-        name = _field(entry, "name", str, f"each {role}")
+        name = entry["name"]
         if name in named:
             raise InvalidInput(f"{role} {name!r} is given twice")
         named[name] = entry
@@ -104,20 +108,20 @@ def _inputs(
     document: dict[str, Any], binary: memoryview, model: Interface, settings: Settings
 ) -> dict[str, Array]:
     entries = _by_name(_field(document, "inputs", list, "the request"), "input")
-    model.signature.check_names(entries)
+    specs = model.signature.inputs_by_name
+    if entries.keys() != specs.keys():
+        model.signature.check_names(entries)
     inputs = {}
     for name, entry in entries.items():
-        spec, owner = model.signature.inputs_by_name[name], f"input {name!r}"
+        spec, owner = specs[name], f"input {name!r}"
         datatype, expected = _field(entry, "datatype", str, owner), datatype_name(spec.dtype)
-        if datatype.upper() != expected:
+        if datatype != expected and datatype.upper() != expected:
             raise InvalidInput(f"{owner} expects datatype {expected}, got {datatype!r}")
         shape = checked_shape(spec, _field(entry, "shape", list, owner), settings)
-        parameters = _field(entry, "parameters", dict, owner, {})
-        if "shared_memory_region" in parameters:
-            raise InvalidInput(f"{owner} names a shared memory region, which is not supported")
-        if ("binary_data_size" in parameters) == (entry.get("data") is not None):
+        data, parameters = entry.get("data"), _tensor_parameters(entry, owner)
+        if ("binary_data_size" in parameters) == (data is not None):
             raise InvalidInput(f"{owner} needs either 'data' or the parameter 'binary_data_size'")
-        if "binary_data_size" in parameters:
+        if data is None:
             size = _count(parameters, "binary_data_size", owner)
             if size > len(binary):
                 raise InvalidInput(
@@ -126,11 +130,20 @@ def _inputs(
                 )
             flat, binary = from_binary(spec, binary[:size], prod(shape)), binary[size:]
         else:
-            flat = from_json(spec, entry["data"], prod(shape))
-        inputs[name] = flat.reshape(shape)
+            flat = from_json(spec, data, prod(shape))
+        inputs[name] = flat if len(shape) == 1 else flat.reshape(shape)
     if binary:
         raise InvalidInput(f"{len(binary):,} bytes are left over after the last binary input")
     return inputs
+
+
+def _tensor_parameters(entry: dict[str, Any], owner: str) -> dict[str, Any]:
+    if "parameters" not in entry:
+        return {}
+    parameters: dict[str, Any] = _field(entry, "parameters", dict, owner, {})
+    if "shared_memory_region" in parameters:
+        raise InvalidInput(f"{owner} names a shared memory region, which is not supported")
+    return parameters
 
 
 def checked_shape(spec: TensorSpec, given: list[Any], settings: Settings) -> tuple[int, ...]:
@@ -140,7 +153,7 @@ def checked_shape(spec: TensorSpec, given: list[Any], settings: Settings) -> tup
         raise LimitExceeded(settings.over_limit("max_tensor_rank", subject))
     size_bytes = spec.dtype.itemsize
     for size in given:
-        if type(size) is not int or size < 0:
+        if not is_whole(size) or size < 0:
             raise InvalidInput(
                 f"the shape of input {spec.name!r} must be its real sizes, as integers from 0, "
                 f"got {quote(given)}"
@@ -149,7 +162,7 @@ def checked_shape(spec: TensorSpec, given: list[Any], settings: Settings) -> tup
     if size_bytes > settings.max_tensor_bytes:
         subject = f"the size in bytes of input {spec.name!r}, of shape {given},"
         raise LimitExceeded(settings.over_limit("max_tensor_bytes", subject))
-    shape = tuple(given)
+    shape = tuple(map(int, given))
     if shape != spec.shape:
         if spec.shape in ((), (1,)) and shape in ((), (1,)):
             return spec.shape
@@ -209,9 +222,7 @@ def _outputs(document: dict[str, Any], model: Interface, binary: bool) -> dict[s
         owner = f"output {name!r}"
         if name not in model.outputs:
             raise InvalidInput(f"unknown {owner}; the model gives {list(model.outputs)}")
-        parameters = _field(entry, "parameters", dict, owner, {})
-        if "shared_memory_region" in parameters:
-            raise InvalidInput(f"{owner} names a shared memory region, which is not supported")
+        parameters = _tensor_parameters(entry, owner)
         classes, dtype = _count(parameters, "classification", owner), model.outputs[name].dtype
         if classes and dtype.kind in "bOc":
             raise InvalidInput(

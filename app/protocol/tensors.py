@@ -2,9 +2,11 @@
 
 import math
 import struct
+from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import orjson
 
@@ -15,42 +17,32 @@ from engine.signature import TensorSpec
 from simulator.dtypes import STRING, Array
 
 _LENGTH = struct.Struct("<I")
-_NUMBERS = {int, float}
+_NUMBERS: set[type] = {int, float}
+_PLAIN_TYPES: dict[str, set[type]] = {
+    "f": _NUMBERS,
+    "i": {int},
+    "u": {int},
+    "b": {bool},
+    "O": {str},
+}
 _NOT_FINITE = {"nan", "inf", "-inf", "infinity", "-infinity"}
 _EXACT_FLOATS = 2**53
+_NULL = ord("n")  # no number has this letter
 
 
 def from_json(spec: TensorSpec, data: Any, count: int) -> Array:
     """`data` is flat or nested. No value is wrapped, truncated or turned into infinity."""
-    values = data if type(data) is list else [data]
-    while (types := set(map(type, values))) == {list}:
-        values = list(chain.from_iterable(values))
-    if list in types:
-        raise InvalidInput(f"input {spec.name!r} has lists and values side by side in its data")
+    values, dtype = data if type(data) is list else [data], spec.dtype
+    if not _PLAIN_TYPES.get(dtype.kind, set()).issuperset(map(type, values)):
+        values = _plain_values(spec, values)
     if len(values) != count:
         raise InvalidInput(
             f"input {spec.name!r} has {len(values):,} elements, but its shape needs {count:,}"
         )
-    dtype = spec.dtype
-    if dtype.kind not in "fiubO" and dtype != DTYPES["BF16"]:
-        raise InvalidInput(f"input {spec.name!r} is {datatype_name(dtype)}; send it as binary data")
-    plain, suits = _ELEMENTS.get(dtype.kind, _ELEMENTS["f"])
-    if not types <= plain:
-        for at, value in enumerate(values):
-            if not suits(value):
-                raise InvalidInput(
-                    f"input {spec.name!r} is {datatype_name(dtype)}, "
-                    f"but element {at} is {quote(value)}"
-                )
-        if dtype.kind in "iu":
-            values = list(map(int, values))
     try:
-        with np.errstate(over="raise"):
-            if dtype.kind == "V":
-                return np.array(values, np.float32).astype(dtype)
-            return np.array(values, dtype)
+        return _convert(values, dtype)
     except (OverflowError, FloatingPointError):
-        bounds = np.iinfo(dtype) if dtype.kind in "iu" else np.finfo(np.promote_types(dtype, "f2"))
+        bounds = np.iinfo(dtype) if dtype.kind in "iu" else ml_dtypes.finfo(dtype)
         low, high = int(bounds.min), int(bounds.max)
         worst = max(
             (x for x in values if type(x) in _NUMBERS), key=lambda x: max(low - x, x - high)
@@ -61,24 +53,49 @@ def from_json(spec: TensorSpec, data: Any, count: int) -> Array:
         ) from None
 
 
+@np.errstate(over="raise")
+def _convert(values: list[Any], dtype: np.dtype[Any]) -> Array:
+    if dtype.kind == "V":
+        return np.array(values, np.float32).astype(dtype)
+    return np.array(values, dtype)
+
+
+def _plain_values(spec: TensorSpec, values: list[Any]) -> list[Any]:
+    """Flattened, and each one a value that numpy converts faithfully."""
+    kind = "f" if spec.dtype == DTYPES["BF16"] else spec.dtype.kind
+    subject = f"input {spec.name!r} is {datatype_name(spec.dtype)}"
+    if kind not in _PLAIN_TYPES:
+        raise InvalidInput(f"{subject}; send it as binary data")
+    while (types := set(map(type, values))) == {list}:
+        values = list(chain.from_iterable(values))
+    if types <= _PLAIN_TYPES[kind]:
+        return values
+    if list in types:
+        raise InvalidInput(f"input {spec.name!r} has lists and values side by side in its data")
+    for at, value in enumerate(values):
+        if not _SUITS[kind](value):
+            raise InvalidInput(f"{subject}, but element {at} is {quote(value)}")
+    return list(map(int, values)) if kind in "iu" else values
+
+
 def _is_real(value: Any) -> bool:
     """The kserve client writes NaN as null."""
     is_word = type(value) is str and value.lower() in _NOT_FINITE
     return type(value) in _NUMBERS or value is None or is_word
 
 
-def _is_whole(value: Any) -> bool:
-    is_exact = type(value) is float and value.is_integer() and abs(value) <= _EXACT_FLOATS
-    return type(value) is int or is_exact
+def is_whole(value: Any) -> bool:
+    return type(value) is int or (
+        type(value) is float and value.is_integer() and abs(value) <= _EXACT_FLOATS
+    )
 
 
-# For each kind of dtype: the types that need no second look, and the test for any others.
-_ELEMENTS: dict[str, tuple[set[Any], Any]] = {
-    "f": (_NUMBERS, _is_real),
-    "i": ({int}, _is_whole),
-    "u": ({int}, _is_whole),
-    "b": ({bool}, lambda value: value in (0, 1)),
-    "O": ({str}, lambda value: type(value) is str),
+_SUITS: dict[str, Callable[[Any], bool]] = {
+    "f": _is_real,
+    "i": is_whole,
+    "u": is_whole,
+    "b": lambda value: value in (0, 1),
+    "O": lambda value: type(value) is str,
 }
 
 
@@ -135,7 +152,7 @@ def to_json(name: str, array: Array) -> orjson.Fragment:
         raise InvalidInput(
             f"output {name!r} holds values that JSON cannot carry; ask for it with binary_data"
         ) from None
-    if flat.dtype.kind == "f" and b"null" in text:
+    if flat.dtype.kind == "f" and _NULL in text:
         text = orjson.dumps([x if math.isfinite(x) else _spell(x) for x in flat.tolist()])
     return orjson.Fragment(text)
 

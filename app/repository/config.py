@@ -119,6 +119,8 @@ def _refuse_unsupported(message: Any) -> None:
     needs = _present(message, _REFUSED)
     if message.model_transaction_policy.decoupled:
         needs.append("decoupled")
+    if any(entry.allow_ragged_batch for entry in message.input):
+        needs.append("allow_ragged_batch")
     for setting in ("platform", "backend"):
         if getattr(message, setting) not in _RUNTIMES:
             needs.append(f"{setting} {getattr(message, setting)!r}")

@@ -49,8 +49,9 @@ def build_interface(model: PooledModel, config: Config, default_max_batch: int) 
 
 
 def _read_labels(config: Config, file: str) -> list[str]:
-    lines = read_text_within(config.folder, file).replace("\r\n", "\n").replace("\r", "\n")
-    return [line.strip() for line in lines.split("\n")]
+    if not (text := read_text_within(config.folder, file)):
+        raise InvalidModel(f"the label file {file!r} is empty")
+    return [line.strip() for line in text.splitlines()]
 
 
 def _configure(

@@ -61,6 +61,7 @@ class Registry:
         self._entries: dict[str, Entry] = {}
         self._stale: dict[str, int] = {}  # changed on disk, with a number that tells changes apart
         self._changes = itertools.count()
+        self._looked_this_turn = False
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def open(self) -> None:
@@ -86,7 +87,11 @@ class Registry:
                 entry.files.cleanup()
 
     async def entry(self, name: str) -> Entry:
-        self._notice_changes()
+        # The requests that run in one turn of the loop had all arrived before it: one look serves.
+        if not self._looked_this_turn:
+            self._notice_changes()
+            self._looked_this_turn = True
+            asyncio.get_running_loop().call_soon(setattr, self, "_looked_this_turn", False)
         if name in self._stale:
             await self._freshen(name)
         if name not in self._entries:
@@ -114,7 +119,7 @@ class Registry:
                 await self._follow_disk(name, wake=True)
                 if name in self._entries and version in self._entries[name].served:
                     return self._entries[name].served[version], False
-        self._store.check_room(name)
+        await asyncio.to_thread(self._store.check_room, name)
         shared = await asyncio.to_thread(Config.read, self._store.root / name)
         spec, config = await asyncio.to_thread(locate, name, staged, shared)
         served = await load_version(self._pool, replace(spec, version=""), config, self._settings)

@@ -40,6 +40,14 @@ class Served:
     def version(self) -> str:
         return self.interface.version
 
+    @property
+    def is_batched(self) -> bool:
+        """Real shapes can disprove what was undecided at the load."""
+        model = self.model
+        return model.merges and (
+            model.spec.scheduling.insists or model.batching.proved is not False
+        )
+
     def move(self, folder: Path) -> None:
         """Follow an upload from where it was staged to its numbered folder."""
         self.model.move(path=folder / MODEL_FILE, version=folder.name)

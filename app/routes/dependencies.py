@@ -1,7 +1,7 @@
 """What the routes share."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, cast
 
 from fastapi import Depends, Path, Request
 
@@ -26,9 +26,12 @@ class Services:
     sessions: Sessions
 
 
+def services(request: Request) -> Services:
+    return cast(Services, request.app.state.services)
+
+
 async def _services(request: Request) -> Services:
-    services: Services = request.app.state.services
-    return services
+    return services(request)  # FastAPI would call a plain function on a thread
 
 
 App = Annotated[Services, Depends(_services)]

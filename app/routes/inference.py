@@ -5,9 +5,7 @@ import re
 from collections.abc import Awaitable, Callable
 
 from fastapi import APIRouter, Request, Response
-from starlette.types import Message
 
-from app.errors import Disconnected
 from app.gate import Shortcuts
 from app.protocol import schemas
 from app.protocol.compression import MAX_COMPRESSED_REPLY, compress, preferred_coding
@@ -15,14 +13,13 @@ from app.protocol.interface import Interface
 from app.protocol.request import LENGTH_HEADER, InferenceRequest, decode_request
 from app.protocol.response import encode_response
 from app.repository.served import Served
-from app.routes.dependencies import Services
+from app.routes.dependencies import Services, services
 from engine.errors import Refusal
 from engine.pool import Reply
 
 router = APIRouter(tags=["inference"])
 
 THREAD_BYTES = 1 << 20  # from here on, coding leaves the event loop
-PATIENCE_SECONDS = 0.02  # most replies come sooner than it is worth watching the connection
 _LENGTH_KEY = LENGTH_HEADER.lower().encode()
 
 
@@ -33,8 +30,7 @@ _LENGTH_KEY = LENGTH_HEADER.lower().encode()
 )
 async def infer(request: Request) -> Response:
     """JSON, or JSON followed by binary tensors with `Inference-Header-Content-Length`."""
-    app: Services = request.app.state.services
-    path = request.path_params
+    app, path = services(request), request.path_params
 
     async def find() -> Served:
         return (await app.registry.entry(path["name"])).find(path.get("version"))
@@ -51,7 +47,7 @@ async def answer(
         future = app.pool.submit(
             served.model, call.inputs, list(call.outputs), call.priority, call.timeout_seconds
         )
-        reply = await _unless_disconnected(future, request)
+        reply = await body.unless_disconnected(future)
     accepted = body.headers.get(b"accept-encoding")
     coding = preferred_coding(accepted) if accepted else None
     if sum(array.nbytes for array in reply.outputs.values()) < THREAD_BYTES:
@@ -72,28 +68,6 @@ async def _decode(
         served.model.stats.add_failure("OTHER")
         raise
     return (served, call) if await find() is served else await _decode(data, length, app, find)
-
-
-async def _unless_disconnected(future: asyncio.Future[Reply], request: Request) -> Reply:
-    """Drop the work if the client leaves. After the body, that is all that it can do."""
-    watcher: asyncio.Future[Message] | None = None
-
-    def watch() -> None:
-        nonlocal watcher
-        watcher = asyncio.ensure_future(request.receive())
-        watcher.add_done_callback(lambda _: future.cancel())
-
-    timer = future.get_loop().call_later(PATIENCE_SECONDS, watch)
-    try:
-        return await future
-    except asyncio.CancelledError:
-        if watcher and watcher.done():
-            raise Disconnected("the client left before its answer") from None
-        raise
-    finally:
-        timer.cancel()
-        if watcher:
-            watcher.cancel()
 
 
 def _encode(call: InferenceRequest, reply: Reply, model: Interface, coding: str | None) -> Response:

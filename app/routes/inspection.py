@@ -1,14 +1,11 @@
 """A model's compiled graph and profile, for any shapes, device and options. Nothing is run."""
 
-import asyncio
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Query
-from fastapi.responses import HTMLResponse
 from pydantic import Field
 
-from app.pages.report import render_report
 from app.protocol.schemas import OptionChanges
 from app.protocol.shapes import parse_shapes
 from app.repository.served import Served
@@ -68,10 +65,3 @@ async def graph(inspection: Inspection) -> GraphView:
 async def profile(inspection: Inspection) -> Profile:
     """Estimates of cycles and memory on the IPU, whether or not the model fits."""
     return await inspection.profile()
-
-
-@router.get("/report", response_class=HTMLResponse)
-async def report(inspection: Inspection) -> str:
-    """The profile as a web page."""
-    served, figures = inspection.served, await inspection.profile()
-    return await asyncio.to_thread(render_report, figures, served.name, served.version)

@@ -32,7 +32,7 @@ async def model_ready(served: ServedVersion) -> dict[str, str | bool]:
 @router.get("/config")
 async def config(served: ServedVersion) -> dict[str, Any]:
     """Triton's model configuration, filled in from the model."""
-    return completed_config(served.config, served.interface, served.model.merges)
+    return completed_config(served.config, served.interface, served.is_batched)
 
 
 @router.get("/stats")

@@ -30,7 +30,7 @@ def _state(entry: Entry) -> schemas.ModelState:
             version=version,
             state="READY",
             reason="",
-            batched=served.model.merges and served.model.batching.proved is not False,
+            batched=served.is_batched,
             batching=served.model.batching,
         )
         for version, served in entry.served.items()

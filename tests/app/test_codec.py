@@ -48,7 +48,7 @@ def decode(data, length=None, to=None):
     ("datatype", "data", "shape", "expected"),
     [
         ("FP32", [[1, 2.5], [3, 4]], [2, 2], [[1, 2.5], [3, 4]]),
-        ("FP32", [1, 2, 3, 4], [2, 2], [[1, 2], [3, 4]]),
+        ("FP32", [1, 2, 3, 4], [2, 2.0], [[1, 2], [3, 4]]),
         ("fp16", [0.5], [1], [0.5]),
         ("BF16", [1.5, "NaN"], [2], [1.5, np.nan]),
         ("FP64", [np.nan, -np.inf, None, "Infinity"], [4], [np.nan, -np.inf, np.nan, np.inf]),

@@ -1,5 +1,6 @@
 """Uploading, versions and deleting."""
 
+import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
@@ -74,6 +75,7 @@ def test_versions_swap_with_no_failed_request(server, name):
     assert len({answer["model_version"] for answer in answers}) > 1
 
 
+LABELLED = 'output { name: "y" label_filename: "l" }'
 BAD_UPLOADS = {
     "not onnx": ({"model": b"<html>"}, "ONNX"),
     "empty": ({"model": b""}, "empty"),
@@ -96,7 +98,9 @@ BAD_UPLOADS = {
     "option value": ({"recompute": "sometimes"}, "recompute.*'norm_only'"),
     "option name": ({"optimise": "false"}, "optimise"),
     "config": ({"files": {"config.pbtxt": "max_batchsize: 1"}}, "max_batchsize"),
-    "labels": ({"files": {"config.pbtxt": 'output {name: "y" label_filename: "l"}'}}, "'l' cannot"),
+    "labels": ({"files": {"config.pbtxt": LABELLED}}, "'l' cannot"),
+    "empty labels": ({"files": {"config.pbtxt": LABELLED, "l": ""}}, "'l' is empty"),
+    "utf-16 labels": ({"files": {"config.pbtxt": LABELLED, "l": "é".encode("utf-16")}}, "UTF-8"),
     "reserved file": ({"files": {"ipuserve.json": "{}"}}, "reserved"),
     "file as folder": ({"files": {"model.onnx/x": "1"}}, "clashes"),
 }
@@ -108,9 +112,7 @@ def test_a_failed_upload_changes_nothing(server, case):
     server.put("steady", times(2))
     before = listing(server.repository)
     for name in ("steady", "fresh"):
-        with pytest.raises(AssertionError, match=message):
-            succeeded(answer := server.upload(name, **{"model": times(3), **arguments}))
-        refused(answer)
+        assert re.search(message, refused(server.upload(name, **{"model": times(3), **arguments})))
     assert listing(server.repository) == before
     assert factor_of(server, "steady") == 2
 

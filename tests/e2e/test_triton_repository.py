@@ -1,5 +1,9 @@
 """A folder that was laid out for Triton, served as it is."""
 
+import os
+import random
+from base64 import b64encode
+
 import numpy as np
 import pytest
 
@@ -30,6 +34,7 @@ output { name: "y" data_type: TYPE_FP32 dims: [1] reshape { shape: [] } }"""
 BROKEN = {
     "sequence_batching": "sequence_batching { oldest { max_candidate_sequences: 4 } }",
     "ensemble_scheduling": 'platform: "ensemble" ensemble_scheduling { step { model_name: "a" } }',
+    "allow_ragged_batch": 'input { name: "x" allow_ragged_batch: true }',
     "python": 'backend: "python"',
     "another": 'name: "another_model"',
     "TYPE_INT32": 'input { name: "x" data_type: TYPE_INT32 }',
@@ -99,7 +104,9 @@ def test_a_typical_config(server):
     classes = server.infer("typical", ROW, outputs=outputs)["y"].tolist()
     assert classes == [["3.000000:2:crème brûlée", "2.000000:1:bee", "1.000000:0:ant"]]
     assert "max_batch_size 2" in refused(server.post("typical", {"x": np.ones((3, 3), np.float32)}))
-    [ignored] = [event["settings"] for event in server.events if "settings" in event]
+    [ignored] = [
+        e["settings"] for e in server.events if "settings" in e and e["model"] == "typical"
+    ]
     assert ignored == ["instance_group", "optimization", "parameters"]
 
 
@@ -116,6 +123,49 @@ def test_a_broken_model_says_why_and_stops_no_other(server, name):
     assert row["reason"] in refused(server.post(name, ROW), 503)
     assert row["reason"] == refused(server.http.post(f"/v2/repository/models/{name}/load"))
     assert server.get("/v2/health/ready") == {"ready": True}
+
+
+def test_a_read_only_folder_refuses_changes(server):
+    if os.access(server.repository, os.W_OK):
+        pytest.skip("the superuser can write anywhere")
+    assert "read-only" in refused(server.upload("bare", times(1)), 409)
+    assert "read-only" in refused(server.http.delete("/v2/models/bare"), 409)
+    assert "read-only" in refused(server.http.post("/v2/sessions", json={"model": "bare"}), 409)
+    assert factor_of(server, "bare") == 10
+
+
+def test_mutated_configs_are_loaded_or_refused(server):
+    rng, statuses = random.Random(0), set()
+    words = TYPICAL.replace('name: "typical"', "").split(" ")
+    odd = [
+        "",
+        "-1",
+        "0",
+        "9" * 18,
+        "9" * 30,
+        "{",
+        "}",
+        "]",
+        '"y"',
+        '"\\377"',
+        "true",
+        "[]",
+        "dims:",
+    ]
+    files = {
+        "1/model.onnx": times(1).SerializeToString(),
+        "labels.txt": b"a",
+        "warmup/x": bytes(12),
+    }
+    for _ in range(100):
+        mutant = list(words)
+        mutant[rng.randrange(len(words))] = rng.choice(odd)
+        files["config.pbtxt"] = " ".join(mutant).encode()
+        encoded = {f"file:{name}": b64encode(data).decode() for name, data in files.items()}
+        load = server.http.post("/v2/repository/models/mutant/load", json={"parameters": encoded})
+        statuses.add(load.status_code)
+    succeeded(server.http.delete("/v2/models/mutant"))
+    assert statuses == {200, 400}
 
 
 def test_the_index_can_list_only_what_is_ready(server):
