@@ -1,11 +1,14 @@
 """A model's compiled graph and profile, for any shapes, device and options. Nothing is run."""
 
+import asyncio
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Query
+from fastapi.responses import HTMLResponse
 from pydantic import Field
 
+from app.pages.report import render_report
 from app.protocol.schemas import OptionChanges
 from app.protocol.shapes import parse_shapes
 from app.repository.served import Served
@@ -65,3 +68,12 @@ async def graph(inspection: Inspection) -> GraphView:
 async def profile(inspection: Inspection) -> Profile:
     """Estimates of cycles and memory on the IPU, whether or not the model fits."""
     return await inspection.profile()
+
+
+@router.get("/report", responses={200: {"content": {"text/html": {}}}})
+async def report(inspection: Inspection) -> HTMLResponse:
+    """The profile as a web page."""
+    served, figures = inspection.served, await inspection.profile()
+    return HTMLResponse(
+        await asyncio.to_thread(render_report, figures, served.name, served.version)
+    )
