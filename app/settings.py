@@ -2,7 +2,7 @@
 
 from dataclasses import fields
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from pydantic import Field, FilePath
 from pydantic_settings import BaseSettings, SettingsConfigDict
@@ -16,40 +16,49 @@ _POOL = PoolSettings()
 
 
 def _positive(default: float | None, description: str) -> Any:
-    return Field(default, gt=0, description=description)
+    return Field(default=default, gt=0, description=description)
 
 
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="IPUSERVE_", env_ignore_empty=True, frozen=True)
 
-    host: str = Field("127.0.0.1", description="The address to listen on.")
-    port: int = Field(8000, ge=0, le=65535, description="The port; 0 takes any free one.")
-    repository: Path = Field(Path("models"), description="The folder of models.")
-    log_level: Annotated[
-        Literal["debug", "info", "warning", "error"],
-        Field(description="With debug, reads and inferences that succeed are logged too."),
-    ] = "info"
+    host: str = Field(default="127.0.0.1", description="The address to listen on.")
+    port: int = Field(default=8000, ge=0, le=65535, description="The port; 0 takes any free one.")
+    repository: Path = Field(default=Path("models"), description="The folder of models.")
+    log_level: Literal["debug", "info", "warning", "error"] = Field(
+        default="info", description="With debug, reads and inferences that succeed are logged too."
+    )
 
     devices: int | None = _positive(None, "Worker processes. Default: one a core, at most four.")
     threads_per_device: int = _positive(_POOL.threads_per_device, "Threads in each worker.")
-    target: str = Field(_POOL.target, description=f"The chip: {', '.join(TARGETS)}.")
+    target: str = Field(default=_POOL.target, description=f"The chip: {', '.join(TARGETS)}.")
     ipus: int = _positive(_POOL.ipus, "Chips in each device.")
     tiles_per_ipu: int | None = _positive(None, "Tiles of each chip. Default: all.")
     max_batch: int = _positive(_POOL.max_batch, "Rows in a merged batch; 1 turns merging off.")
 
     api_key: str | None = Field(
-        None, min_length=1, repr=False, description="The bearer token for inference and reading."
+        default=None,
+        min_length=1,
+        repr=False,
+        description="The bearer token for inference and reading.",
     )
-    api_key_file: FilePath | None = Field(None, description="A file of API keys, one a line.")
+    api_key_file: FilePath | None = Field(
+        default=None, description="A file of API keys, one a line."
+    )
     admin_key: str | None = Field(
-        None, min_length=1, repr=False, description="The token for upload, delete, load and unload."
+        default=None,
+        min_length=1,
+        repr=False,
+        description="The token for upload, delete, load and unload.",
     )
-    admin_key_file: FilePath | None = Field(None, description="A file of admin keys, one a line.")
+    admin_key_file: FilePath | None = Field(
+        default=None, description="A file of admin keys, one a line."
+    )
     allow_open_admin: bool = Field(
-        False, description="Allow management with no admin key beyond loopback."
+        default=False, description="Allow management with no admin key beyond loopback."
     )
     allowed_hosts: str = Field(
-        "", description="More names for the Host and Origin headers, with commas between."
+        default="", description="More names for the Host and Origin headers, with commas between."
     )
 
     max_request_bytes: int = _positive(256 * MIB, "An inference's body, decompressed too.")

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import orjson
 
@@ -42,7 +41,11 @@ def from_json(spec: TensorSpec, data: Any, count: int) -> Array:
     try:
         return _convert(values, dtype)
     except (OverflowError, FloatingPointError):
-        bounds = np.iinfo(dtype) if dtype.kind in "iu" else ml_dtypes.finfo(dtype)
+        bounds = (
+            np.iinfo(dtype)
+            if dtype.kind in "iu"
+            else np.finfo(dtype if dtype.kind == "f" else "f4")
+        )
         low, high = int(bounds.min), int(bounds.max)
         worst = max(
             (x for x in values if type(x) in _NUMBERS), key=lambda x: max(low - x, x - high)
