@@ -1,7 +1,7 @@
 """The host memory that a device's runs work in. Runs take turns, so they all share it."""
 
 import mmap
-from bisect import insort
+from bisect import bisect_left, insort
 from contextlib import suppress
 from math import prod
 from typing import Protocol
@@ -56,22 +56,37 @@ class Allocator:
 
     def __init__(self, capacity_bytes: int) -> None:
         self.capacity_bytes = capacity_bytes
-        self.peak_bytes = 0
-        self._taken: list[tuple[int, int]] = []  # (start, stop), in order
+        self._end = 0  # of the last range that is taken
+        self._gaps: list[tuple[int, int]] = []  # (size, start), in order
+        self._other_edge: dict[int, int] = {}  # a gap's stop by its start, and the reverse
 
     def take(self, nbytes: int) -> tuple[int, int]:
         size = max(1, -(-nbytes // ALIGNMENT)) * ALIGNMENT
-        best, best_gap, end = None, self.capacity_bytes + 1, 0
-        for start, stop in self._taken:
-            if size <= start - end < best_gap:
-                best, best_gap = end, start - end
-            end = stop
-        start = end if best is None else best
-        if start + size > self.capacity_bytes:
-            raise ArenaFull(start + size)
-        self.peak_bytes = max(self.peak_bytes, start + size)
-        insort(self._taken, (start, start + size))
+        at = bisect_left(self._gaps, (size, 0))
+        if at < len(self._gaps):
+            start = self._gaps[at][1]
+            self._open(start + size, self._close(start))
+        elif self._end + size > self.capacity_bytes:
+            raise ArenaFull(self._end + size)
+        else:
+            start, self._end = self._end, self._end + size
         return start, start + size
 
     def give_back(self, span: tuple[int, int]) -> None:
-        self._taken.remove(span)
+        start, stop = (self._close(edge) if edge in self._other_edge else edge for edge in span)
+        if stop == self._end:
+            self._end = start
+        else:
+            self._open(start, stop)
+
+    def _open(self, start: int, stop: int) -> None:
+        if start < stop:
+            insort(self._gaps, (stop - start, start))
+            self._other_edge |= {start: stop, stop: start}
+
+    def _close(self, edge: int) -> int:
+        """Remove the gap that has this edge, and give its other one."""
+        other = self._other_edge.pop(edge)
+        del self._other_edge[other]
+        del self._gaps[bisect_left(self._gaps, (abs(other - edge), min(edge, other)))]
+        return other

@@ -13,6 +13,7 @@ import numpy as np
 from simulator.arena import Allocator
 from simulator.dtypes import Array, DType, Shape
 from simulator.errors import DeviceError
+from simulator.kernels.views import settled
 from simulator.primitive import Kernel
 from simulator.primitives.relayout import Relayout
 from simulator.primitives.view import View
@@ -33,7 +34,7 @@ class KernelFault(Exception):
 
 class _Step(NamedTuple):
     kernel: Kernel
-    operands: tuple[Value, ...]
+    operands: tuple[Value, ...]  # none, if the kernel has them already
     node: Node
 
 
@@ -59,7 +60,7 @@ class BoundProgram:
             arrays[result] = view(arrays[source])
         for kernel, operands, node in self.steps:
             try:
-                kernel(*[arrays[value] for value in operands])
+                kernel(*map(arrays.__getitem__, operands))
             except (DeviceError, KernelFault) as fault:
                 names = [value.name for value in self.program.inputs_reaching(node)]
                 raise KernelFault(f"{node.origins[0]}: {fault}", names) from fault
@@ -115,7 +116,8 @@ class Binder(Workspace):
                 self._step(node, dying)
             self._release(dying)
         self._release(list(self._buffers))
-        self._bound.arrays = {v: array for v, array in self._arrays.items() if v not in self._late}
+        wanted = self._outputs.union(*(step.operands for step in self._bound.steps))
+        self._bound.arrays = {value: self._arrays[value] for value in wanted - self._late}
         return self._bound
 
     def scratch(self, shape: Shape, dtype: DType) -> Array:
@@ -161,8 +163,11 @@ class Binder(Workspace):
                 array, span = self._allocate(value.type, order)
                 self._hold(value, array, _Buffer(span))
         if any(value.size for value in node.outputs):
-            kernel = node.primitive.bind(inputs, [self._arrays[v] for v in node.outputs], self)
-            self._bound.steps.append(_Step(kernel, node.inputs + node.outputs, node))
+            outputs, operands = [self._arrays[v] for v in node.outputs], node.inputs + node.outputs
+            kernel = node.primitive.bind(inputs, outputs, self)
+            if self._late.isdisjoint(operands):
+                kernel, operands = settled(kernel, inputs + outputs), ()
+            self._bound.steps.append(_Step(kernel, operands, node))
         while self._scratch:
             self._allocator.give_back(self._scratch.pop())
 

@@ -1,8 +1,8 @@
 """Turns trees into a Python function that computes one block, in place, by numpy calls.
 
     (_1 + _2) * 2.0   becomes   def codelet(x0, x1, y0, t0):
-                                    add(x0, x1, out=t0)
-                                    multiply(t0, c0, out=y0)
+                                    add(x0, x1, t0)
+                                    multiply(t0, c0, y0)
 
 The source holds only names made here. Half and narrower floats are computed in float32, and
 rounded at each Cast and each output.
@@ -113,7 +113,8 @@ class _Writer:
         lines = [f"def codelet({', '.join([*inputs, *outputs, *registers])}):"]
         for function, operands, result, _ in self.calls:
             arguments = ", ".join(places.get(operand, operand) for operand in operands)
-            lines.append(f"    {function}({arguments}, out={places[result]})")
+            keyword = "out=" * (function in WANT_WHOLE_OPERANDS)  # slower, but these insist on it
+            lines.append(f"    {function}({arguments}, {keyword}{places[result]})")
         source = "\n".join(lines)
         exec(source, self.namespace)
         last_read = self._last_reads()
@@ -207,7 +208,7 @@ class _Writer:
 
 
 def _convert(x: Array, out: Array) -> None:
-    np.copyto(out, x, casting="unsafe")
+    out[...] = x
 
 
 def _is_constant(tree: Expr) -> bool:

@@ -79,7 +79,7 @@ def half_scale(x: Array, out: Array) -> None:
 
 def row_sum(x: Array, out: Array) -> None:
     if is_float(x.dtype):  # BLAS is several times faster than numpy's own sum on short rows
-        np.matmul(x, _ones(x.shape[-1], x.dtype), out=out)
+        np.matmul(x, _ones(x.shape[-1], x.dtype), out)
     else:
         np.add.reduce(x, axis=-1, keepdims=True, out=out)
 
@@ -94,14 +94,17 @@ def row_max(x: Array, out: Array) -> None:
 
 
 def row_dot(a: Array, b: Array, out: Array) -> None:
-    np.vecdot(a, b, out=out[..., 0])
+    np.vecdot(a, b, out[..., 0])
 
 
 def row_softmax(x: Array, undefined: Array, out: Array) -> None:
     """Subtracting each row's maximum costs as much as the rest, and is seldom needed: try first."""
     ones = _ones(x.shape[-1], x.dtype)
     totals = np.exp(x, out) @ ones
-    if np.minimum.reduce(totals, None) > LEAST_TOTAL and totals.max() < GREATEST_TOTAL:
+    if (
+        np.minimum.reduce(totals, None) > LEAST_TOTAL
+        and np.maximum.reduce(totals, None) < GREATEST_TOTAL
+    ):
         np.multiply(out, np.reciprocal(totals, totals), out)
     else:
         np.subtract(x, x.max(axis=-1, keepdims=True), out)

@@ -1,18 +1,20 @@
 """Walks a codelet over its operands in blocks that stay in the host's cache."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import prod
 from typing import NamedTuple
 
 from simulator.dtypes import Array, Shape
 from simulator.expr.codelet import Codelet
 from simulator.kernels.pieces import Piece, cut, part_of, shape_of
+from simulator.kernels.views import OnViews
 from simulator.primitive import Kernel
 from simulator.team import BUFFER_ELEMENTS
 from simulator.workspace import Workspace
 
 BLOCK_ELEMENTS = 48 << 10
+FILL_ELEMENTS = 1024  # spreading a constant over fewer costs more than it saves
 NANOSECONDS_PER_CALL = 0.3  # for each element, roughly
 
 
@@ -36,27 +38,27 @@ def bind_codelet(
     def arrange(arrays: Sequence[Array]) -> list[Array]:
         if permuted:
             arrays = [a.reshape(p).transpose(order) for a, p in zip(arrays, padded, strict=True)]
-        return [array.reshape(own) for array, own in zip(arrays, extents, strict=True)]
+        return [array.reshape(own, copy=False) for array, own in zip(arrays, extents, strict=True)]
 
     row = walk.extents[-1:] if by_rows else ()
     threads = space.threads_for(prod(shape) * codelet.calls * NANOSECONDS_PER_CALL)
     pieces = cut(walk.extents[: len(walk.extents) - by_rows], BLOCK_ELEMENTS // prod(row), threads)
     if len(pieces) == 1:
-        function = codelet.function
         registers, fills = _take_registers(codelet, walk.extents, space)
-
-        def whole(*arrays: Array) -> None:
-            for register, value in fills:
-                register[...] = value
-            function(*arrange(arrays), *registers)
-
-        return whole
+        function = partial(_filled, fills, codelet.function) if fills else codelet.function
+        return OnViews(function, lambda *arrays: arrange(arrays) + registers)
 
     def bind_share(share: slice) -> Kernel:
         walk_blocks = _bind_blocks(codelet, walk, operands, pieces[share], space)
-        return lambda *arrays: walk_blocks(arrange(arrays))
+        return OnViews(walk_blocks, lambda *arrays: [arrange(arrays)])
 
     return space.spread(bind_share, len(pieces), threads)
+
+
+def _filled(fills: list[tuple[Array, Array]], function: Kernel, *arrays: Array) -> None:
+    for register, value in fills:
+        register[...] = value
+    function(*arrays)
 
 
 def _bind_blocks(
@@ -83,7 +85,10 @@ def _bind_blocks(
     trimmed = {}
     for shape in set(shapes):
         index = tuple(map(slice, shape))
-        trimmed[shape] = {at: tiles[at][index] for at in tiles}, [r[index] for r in registers]
+        trimmed[shape] = (
+            {at: tiles[at][index] for at in tiles},
+            [r[index] if r.ndim else r for r in registers],
+        )
 
     def walk_blocks(views: list[Array]) -> None:
         for register, value in fills:
@@ -105,10 +110,16 @@ def _take_registers(
     codelet: Codelet, block: Shape, space: Workspace
 ) -> tuple[list[Array], list[tuple[Array, Array]]]:
     """The registers for a block, and those of them that must hold a constant, each with its."""
-    kinds = codelet.registers
-    arrays = [space.scratch((*block[:-1], 1) if k.narrow else block, k.dtype) for k in kinds]
-    pairs = zip(arrays, kinds, strict=True)
-    return arrays, [(array, kind.fill) for array, kind in pairs if kind.fill is not None]
+    registers, fills = [], []
+    for dtype, narrow, fill in codelet.registers:
+        shape = (*block[:-1], 1) if narrow else block
+        if fill is not None and prod(shape) < FILL_ELEMENTS:
+            registers.append(fill)
+            continue
+        registers.append(space.scratch(shape, dtype))
+        if fill is not None:
+            fills.append((registers[-1], fill))
+    return registers, fills
 
 
 @lru_cache(maxsize=1024)

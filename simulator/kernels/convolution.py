@@ -9,6 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 from simulator.dtypes import Array, Shape
 from simulator.kernels.matmul import bind_product, bind_tall
 from simulator.kernels.pieces import FLOPS_PER_NANOSECOND, WHOLE, Piece, bind_pieces
+from simulator.kernels.views import OnViews
 from simulator.primitive import Kernel
 from simulator.window import Window, channels_last
 from simulator.workspace import Workspace
@@ -42,7 +43,9 @@ def bind_channels_last(bind: Callable[..., Kernel], *operands: Array, space: Wor
     result = out.transpose(order)
     if result.flags.c_contiguous:
         kernel = bind(x.transpose(order), *weights, result)
-        return lambda x, *rest: kernel(x.transpose(order), *rest[:-1], rest[-1].transpose(order))
+        return OnViews(
+            kernel, lambda *xs: (xs[0].transpose(order), *xs[1:-1], xs[-1].transpose(order))
+        )
     dense = space.scratch(result.shape, out.dtype)
     kernel = bind(x.transpose(order), *weights, dense)
 

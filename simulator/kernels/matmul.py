@@ -9,6 +9,7 @@ from simulator.blas import has_small_kernels
 from simulator.dtypes import FLOAT32, FLOAT64, Array, DType, is_integer, working_type
 from simulator.kernels.panels import bind_panels, bind_strips
 from simulator.kernels.pieces import FLOPS_PER_NANOSECOND, WHOLE, Piece, bind_pieces, part_of
+from simulator.kernels.views import OnViews
 from simulator.primitive import Kernel
 from simulator.workspace import Workspace
 
@@ -64,7 +65,7 @@ def bind_tall(a: Array, b: Array, out: Array, space: Workspace) -> Kernel:
     if a.ndim == 2:
         return bind_product(a, b, out, space)
     multiply = bind_product(a.reshape(-1, depth), b, out.reshape(-1, columns), space)
-    return lambda a, b, out: multiply(a.reshape(-1, depth), b, out.reshape(-1, columns))
+    return OnViews(multiply, lambda a, b, out: (a.reshape(-1, depth), b, out.reshape(-1, columns)))
 
 
 def bind_product(a: Array, b: Array, out: Array, space: Workspace) -> Kernel:
@@ -83,7 +84,7 @@ def bind_product(a: Array, b: Array, out: Array, space: Workspace) -> Kernel:
             return a, own, out[:, share.start * width : share.stop * width]
 
         multiply = _bind_serial(*operands(a, b, out), space)
-        return lambda *arrays: multiply(*operands(*arrays))
+        return OnViews(multiply, operands)
 
     return space.spread(bind_share, rows if by_rows else columns // width, threads)
 

@@ -12,6 +12,7 @@ import numpy as np
 from simulator.arena import aligned_empty
 from simulator.dtypes import Array
 from simulator.kernels.pieces import cut
+from simulator.kernels.views import OnViews
 from simulator.primitive import Kernel
 from simulator.workspace import Workspace
 
@@ -51,11 +52,12 @@ def bind_panels(a: Array, panels: Array, out: Array, space: Workspace) -> Kernel
 
 def _bind_direct(height: int, panels: Array) -> Kernel:
     count, depth, width = panels.shape
-    return lambda a, panels, out: np.matmul(
-        a.reshape(-1, height, depth),
-        panels[:, None],
-        out.reshape(-1, height, count, width).transpose(2, 0, 1, 3),
-    )
+
+    def views(a: Array, panels: Array, out: Array) -> list[Array]:
+        in_panels = out.reshape(-1, height, count, width).transpose(2, 0, 1, 3)
+        return [a.reshape(-1, height, depth), panels[:, None], in_panels]
+
+    return OnViews(np.matmul, views)
 
 
 def _bind_sliced(rows: int, groups: int, panels: Array, space: Workspace) -> Kernel:

@@ -6,6 +6,7 @@ from itertools import product
 from math import prod
 
 from simulator.dtypes import Array, Shape
+from simulator.kernels.views import OnViews
 from simulator.primitive import Kernel
 from simulator.workspace import Workspace
 
@@ -50,6 +51,9 @@ def bind_pieces(
     """`bind` gives a kernel for pieces of one shape, which takes a piece and then the arrays."""
     threads = space.threads_for(nanoseconds)
     pieces = cut(extents, most, threads)
+
+    if len(pieces) == 1:
+        return OnViews(bind(pieces[0]), lambda *arrays: (*pieces, *arrays))
 
     def bind_share(share: slice) -> Kernel:
         examples = {shape_of(piece): piece for piece in pieces[share]}

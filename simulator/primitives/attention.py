@@ -8,7 +8,8 @@ import numpy as np
 from simulator.dtypes import Array
 from simulator.kernels.blocks import BLOCK_ELEMENTS
 from simulator.kernels.panels import SMALL_PRODUCT
-from simulator.kernels.pieces import FLOPS_PER_NANOSECOND, Piece, bind_pieces, part_of, shape_of
+from simulator.kernels.pieces import FLOPS_PER_NANOSECOND, Piece, bind_pieces, part_of
+from simulator.kernels.views import OnViews
 from simulator.primitive import Kernel, TunedPrimitive
 from simulator.primitives.contraction import MatMul
 from simulator.primitives.map import Map, memory_order_of
@@ -35,41 +36,44 @@ class Attention(HostOnly, TunedPrimitive):
 
     def bind(self, inputs: Sequence[Array], outputs: Sequence[Array], space: Workspace) -> Kernel:
         [out], (depth, keys) = outputs, inputs[1].shape[-2:]
-        ranked = [(None,) * (out.ndim - array.ndim) + (...,) for array in inputs]
+        ranked = [(None,) * (out.ndim - array.ndim) + (...,) for array in (*inputs, out)]
 
-        def parts(piece: Piece, arrays: Sequence[Array]) -> list[Array]:
+        def parts(piece: Piece, *arrays: Array) -> list[Array]:
             return [
                 part_of(array[index], piece[:-1] if at in (1, 2) else piece)
-                for at, (array, index) in enumerate(zip(arrays, ranked, strict=False))
+                for at, (array, index) in enumerate(zip(arrays, ranked, strict=True))
             ]
 
         def bind_piece(piece: Piece) -> Kernel:
-            q, k, _, *others = parts(piece, inputs)
-            scores, weights = space.scratch((2, *shape_of(piece), keys), out.dtype)
-            others.insert(self.scores_at, scores)
-            if (self.scores_at, 0) in self.codelet.codelet(others).overwrites:
-                weights = scores
-            weigh = self.codelet.bind(others, [weights], space)
-            # BLAS packs transposed keys, where dense ones could take its kernel for small products.
-            rows = q.shape[-2]
-            copies = k.strides[-1] != k.itemsize and 64 <= rows <= SMALL_PRODUCT // (depth * keys)
-            dense = space.scratch(k.shape, k.dtype) if copies else None
-
-            def kernel(piece: Piece, *arrays: Array) -> None:
-                q, k, v, *others = parts(piece, arrays)
-                if dense is not None:
-                    dense[...], k = k, dense
-                np.matmul(q, k, scores)
-                others.insert(self.scores_at, scores)
-                weigh(*others, weights)
-                np.matmul(weights, v, arrays[-1][piece])
-
-            return kernel
+            return OnViews(self._bind_whole(parts(piece, *inputs, out), space), parts)
 
         per_score = 3 + 2 * (depth + out.shape[-1]) / FLOPS_PER_NANOSECOND
         nanoseconds = out.size // out.shape[-1] * keys * per_score
         most = max(MIN_ROWS, BLOCK_ELEMENTS // keys)
         return bind_pieces(bind_piece, out.shape[:-1], most, nanoseconds, space)
+
+    def _bind_whole(self, operands: Sequence[Array], space: Workspace) -> Kernel:
+        q, k, _, *others, out = operands
+        (depth, keys), at = k.shape[-2:], self.scores_at
+        scores, weights = space.scratch((2, *out.shape[:-1], keys), out.dtype)
+        others.insert(at, scores)
+        if (at, 0) in self.codelet.codelet(others).overwrites:
+            weights = scores
+        weigh = self.codelet.bind(others, [weights], space)
+        # BLAS packs transposed keys, where dense ones could take its kernel for small products.
+        copies = k.strides[-1] != k.itemsize and 64 <= q.shape[-2] <= SMALL_PRODUCT // (
+            depth * keys
+        )
+        dense = space.scratch(k.shape, k.dtype) if copies else None
+
+        def kernel(q: Array, k: Array, v: Array, *rest: Array) -> None:
+            if dense is not None:
+                dense[...], k = k, dense
+            np.matmul(q, k, scores)
+            weigh(*rest[:at], scores, *rest[at:-1], weights)
+            np.matmul(weights, v, rest[-1])
+
+        return kernel
 
     def memory_order(self, node: Node, inputs: Sequence[Array]) -> Sequence[int] | None:
         # With the heads side by side as in the queries, joining them again needs no copy.

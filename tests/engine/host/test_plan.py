@@ -1,12 +1,14 @@
 """The arena, blocks, and work done in place."""
 
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
 
 from engine.host.plan import HostPlan
 from simulator import Device
+from simulator.arena import Allocator
 from simulator.kernels.pieces import cut
 from simulator.team import Team
 from tests.support.host import device_program, host_steps, model_of, weight
@@ -49,18 +51,34 @@ def test_nothing_is_overwritten_before_it_is_read(rest):
     host_steps(model_of(body, inputs, "float out"), inputs, 1e-4, threads=(1, 2))
 
 
+def test_the_allocator_never_overlaps_and_loses_nothing():
+    rng, allocator = np.random.default_rng(0), Allocator(1 << 18)
+    is_taken, spans = np.zeros(allocator.capacity_bytes, bool), []
+    for nbytes in rng.integers(0, 3000, 2000).tolist():
+        if len(spans) > rng.integers(60):
+            allocator.give_back(span := spans.pop(rng.integers(len(spans))))
+            is_taken[slice(*span)] = False
+        else:
+            spans.append(span := allocator.take(nbytes))
+            assert span[1] - span[0] >= nbytes and not is_taken[slice(*span)].any()
+            is_taken[slice(*span)] = True
+    for span in spans:
+        allocator.give_back(span)
+    assert allocator.take(allocator.capacity_bytes) == (0, allocator.capacity_bytes)
+
+
 def test_a_plan_survives_the_arena_moving():
     x, w = normal(9, 128), weight(128, 64)
     device = Device()
     model = model_of("p = MatMul(x, w) y = Relu(p)", {"x": x}, w=w)
     plan = HostPlan(device_program(model), device)
     [before], weights = plan.run([x]), plan.bind().program.constants
-    old = device.arena.memory
-    device.arena.grow(2 * old.size)
+    old = weakref.ref(device.arena.memory)
+    device.arena.grow(2 * device.arena.memory.size)
     [after] = plan.run([x])
     np.testing.assert_array_equal(after, before)
     assert plan.bind().program.constants == weights
-    assert not any(np.shares_memory(old, array) for array in plan.bind().arrays.values())
+    assert old() is None
 
 
 def test_a_warm_run_allocates_little_besides_its_outputs():
