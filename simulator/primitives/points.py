@@ -50,7 +50,7 @@ class AlongAxis:
         return indices if fits else None
 
     def points(self, data: Shape, indices: Array) -> Points:
-        coordinates = list(np.indices(indices.shape, sparse=True))
+        coordinates: list[Array] = list(np.indices(indices.shape, sparse=True))
         coordinates[self.axis] = _from_start(indices, data[self.axis])
         return Points.at(data, coordinates)
 
