@@ -24,6 +24,7 @@ def cluster(tmp_path, monkeypatch):
     interfaces = [name for _, name in socket.if_nameindex()]
     assert interfaces == ["lo"], "Ray listens on every interface: run this by `make test-cluster`"
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING", "0")
     monkeypatch.setenv("IPUSERVE_REPOSITORY", str(tmp_path / "models"))
     monkeypatch.setenv("IPUSERVE_ADMIN_KEY", "secret")
     monkeypatch.setenv("IPUSERVE_DEVICES", "1")
