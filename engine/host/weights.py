@@ -102,8 +102,8 @@ def lay_out_weights(program: Program) -> Program:
         x, w = node.inputs
         if w.ndim != 2 or w.constant is None or w.constant.storage in tied:
             return None
-        width = _panel_width(w, *w.shape)
-        return [replacing([node], PanelMatMul(), x, prepared(w, Pack(width)))] if width else None
+        panels = _as_panels(w)
+        return [replacing([node], PanelMatMul(), x, panels)] if panels else None
 
     return rewrite(program, {MatMul: for_matmul, Convolution: _for_convolution})
 
@@ -113,16 +113,17 @@ def _for_convolution(node: Node, _: Sweep) -> list[Node] | None:
     x, w = node.inputs
     if w.constant is None:
         return None
-    order, shape = weight_order(w.ndim), (prod(w.shape[1:]), w.shape[0])
-    if node.primitive.groups == 1 and (width := _panel_width(w, *shape)):
-        panels = prepared(w, Transpose(order), Reshape(shape), Pack(width))
+    order = weight_order(w.ndim)
+    matrix = prepared(w, Transpose(order), Reshape((prod(w.shape[1:]), w.shape[0])))
+    if node.primitive.groups == 1 and (panels := _as_panels(matrix)):
         return [replacing([node], PanelConvolution(node.primitive.window), x, panels)]
     return [replace(node, inputs=(x, prepared(w, Relayout(order))))]
 
 
-def _panel_width(w: Value, depth: int, columns: int) -> int | None:
-    suits = w.dtype == FLOAT32 and w.nbytes > SMALL_BYTES and has_small_kernels()
-    return panel_width(depth, columns) if suits else None
+def _as_panels(matrix: Value) -> Value | None:
+    suits = matrix.dtype == FLOAT32 and matrix.nbytes > SMALL_BYTES and has_small_kernels()
+    width = panel_width(*matrix.shape) if suits else None
+    return prepared(matrix, Pack(width)) if width else None
 
 
 def prepared(weights: Value, *steps: Primitive) -> Value:

@@ -15,7 +15,8 @@ from simulator.window import Window, channels_last
 from simulator.workspace import Workspace
 
 BAND_ELEMENTS = 96 << 10  # of gathered windows, multiplied while they are still in cache
-BAND_MIN_ROWS = 256  # every band reads all of the weights, which fewer rows do not repay
+BAND_MIN_ROWS = 256  # every band reads all of the weights, which takes rows to repay
+FEW_CHANNELS = 4  # numpy interleaves so few planes faster one at a time
 
 
 def weight_order(rank: int) -> tuple[int, ...]:
@@ -81,7 +82,9 @@ def bind_windows(
         return kernel
 
     rows = BAND_ELEMENTS // (2 * filters if is_depthwise else depth * groups)
-    lines = max(rows, 1 if is_depthwise else BAND_MIN_ROWS) // prod(out.shape[2:-1])
+    lines = max(rows, 1 if is_depthwise else min(filters // 2, BAND_MIN_ROWS)) // prod(
+        out.shape[2:-1]
+    )
     nanoseconds = 2 * out.size * depth / FLOPS_PER_NANOSECOND + out.size
     return bind_pieces(bind_band, out.shape[:2], lines, nanoseconds, space)
 
@@ -105,6 +108,8 @@ def bind_band_windows(
         for edge in (slice(span.start), slice(span.stop, None))
     ]
     sides = [side for side in sides if side.size]
+    is_planar = x.shape[-1] <= FEW_CHANNELS and x.strides[-1] != x.itemsize
+    channels = range(x.shape[-1]) if is_planar else [WHOLE]
 
     def load(piece: Piece, x: Array) -> None:
         images, lines = piece
@@ -112,7 +117,8 @@ def bind_band_windows(
         source, target = _overlap(offset, x.shape[1], spans[0])
         for border in (*sides, padded[:, : target.start], padded[:, target.stop :]):
             border.fill(0)
-        padded[:, target, *written] = x[images, source, *read]
+        for channel in channels:
+            padded[:, target, *written, channel] = x[images, source, *read, channel]
 
     image, *steps, item = padded.strides
     moves = [step * stride for step, stride in zip(steps, window.strides, strict=True)]

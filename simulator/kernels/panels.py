@@ -19,7 +19,7 @@ from simulator.workspace import Workspace
 SMALL_PRODUCT = 1_000_000
 WIDTHS = (64, 48, 32)  # whole vectors, of which the kernel holds up to four
 SLICE_DEPTHS = range(512, 127, -1)
-SHALLOW = 128  # a panel no deeper stays in the first cache, and beats packing at any height
+SHALLOW = 256  # a panel no deeper beats packing at any height
 MANY_ROWS = 512  # enough to repay putting the matrix together again, and packing it
 BLOCK_ELEMENTS = 64 << 10  # of partial sums, which are added while they are in cache
 SMALL_DOT_RESULTS = 1200  # the further limit on a small product whose weights are transposed

@@ -1,16 +1,15 @@
 """A 3x3 convolution by Winograd's F(4x4, 3x3): 36 products for a tile of results, and not 144.
 
 With the matrices of Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks", a 6x6
-patch d and a filter g give the tile A'[(G g G') * (B' d B)]A. Each two-sided transform is here one
-product with a Kronecker square, so that BLAS does that work too.
+patch d and a filter g give the tile A'[(G g G') * (B' d B)]A. The transforms are done for many
+tiles and channels at once, as matrix products, so that BLAS does that work too.
 """
 
 import numpy as np
 
 from simulator.dtypes import FLOAT32, Array
 from simulator.kernels.convolution import bind_band_windows
-from simulator.kernels.panels import SMALL_PRODUCT
-from simulator.kernels.pieces import FLOPS_PER_NANOSECOND, Piece, bind_pieces, cut, shape_of
+from simulator.kernels.pieces import FLOPS_PER_NANOSECOND, Piece, bind_pieces, shape_of
 from simulator.primitive import Kernel
 from simulator.window import Window
 from simulator.workspace import Workspace
@@ -21,11 +20,11 @@ BAND_ELEMENTS = 64 << 10  # of transformed patches
 BAND_MIN_TILES = 64  # every band reads all of the weights
 
 
-def _squared(*rows: tuple[float, ...]) -> Array:
-    return np.kron(rows, rows).astype(FLOAT32)
+def _matrix(*rows: tuple[float, ...]) -> Array:
+    return np.array(rows, FLOAT32)
 
 
-FILTER_TRANSFORM = _squared(
+FILTER_TRANSFORM = _matrix(
     (1 / 4, 0, 0),
     (-1 / 6, -1 / 6, -1 / 6),
     (-1 / 6, 1 / 6, -1 / 6),
@@ -33,7 +32,7 @@ FILTER_TRANSFORM = _squared(
     (1 / 24, -1 / 12, 1 / 6),
     (0, 0, 1),
 )
-PATCH_TRANSFORM = _squared(
+PATCH_TRANSFORM = _matrix(
     (4, 0, -5, 0, 1, 0),
     (0, -4, -4, 1, 1, 0),
     (0, 4, -4, -1, 1, 0),
@@ -41,7 +40,7 @@ PATCH_TRANSFORM = _squared(
     (0, 2, -1, -2, 1, 0),
     (0, 4, 0, -5, 0, 1),
 )
-RESULT_TRANSFORM = _squared(
+RESULT_TRANSFORM = _matrix(
     (1, 1, 1, 1, 1, 0),
     (0, 1, -1, 2, -2, 0),
     (0, 1, 1, 4, 4, 0),
@@ -53,7 +52,7 @@ def transform_filters(w: Array, out: Array) -> None:
     """[filters, channels, 3, 3] to panels for each point: [points, panels, channels, width]."""
     _, count, channels, width = out.shape
     taps = w.reshape(count, width, channels, 9).transpose(3, 0, 2, 1).reshape(9, -1)
-    np.matmul(FILTER_TRANSFORM, taps, out.reshape(POINTS, -1))
+    np.matmul(np.kron(FILTER_TRANSFORM, FILTER_TRANSFORM), taps, out.reshape(POINTS, -1))
 
 
 def bind_winograd(window: Window, x: Array, w: Array, out: Array, space: Workspace) -> Kernel:
@@ -69,21 +68,19 @@ def bind_winograd(window: Window, x: Array, w: Array, out: Array, space: Workspa
         by_point = windows.transpose(3, 4, 0, 1, 2, 5)
         # Two buffers take turns, so that a band stays in cache.
         first, second = space.scratch((2, POINTS * tiles * max(channels, filters)), x.dtype)
-        patches, spectra = (
-            half[: by_point.size].reshape(POINTS, tiles, channels) for half in (first, second)
-        )
-        products = first[: POINTS * tiles * filters].reshape(POINTS, tiles, filters)
-        in_panels = products.reshape(POINTS, tiles, w.shape[1], -1).swapaxes(1, 2)
-        results = second[: TILE * TILE * tiles * filters].reshape(TILE * TILE, tiles, filters)
+        patches = first[: by_point.size].reshape(by_point.shape)
+        spectra = patches.reshape(POINTS, 1, tiles, channels)
+        products = second[: POINTS * tiles * filters].reshape(POINTS, tiles, w.shape[1], -1)
+        results = second[: TILE * TILE * tiles * filters]
         by_line = results.reshape(TILE, TILE, images, lines, across, -1).transpose(2, 3, 0, 4, 1, 5)
         whole = first[: results.size].reshape(images, lines * TILE, across * TILE, filters)
 
         def kernel(piece: Piece, x: Array, w: Array, out: Array) -> None:
             load(piece, x)
-            patches.reshape(by_point.shape)[...] = by_point
-            _transform(PATCH_TRANSFORM, patches, spectra)
-            np.matmul(spectra[:, None], w, in_panels)
-            _transform(RESULT_TRANSFORM, products, results)
+            patches[...] = by_point
+            _transform(PATCH_TRANSFORM, first, second, tiles * channels)
+            np.matmul(spectra, w, products.swapaxes(1, 2))
+            _transform(RESULT_TRANSFORM, second, first, tiles * filters)
             band = out[piece[0], piece[1].start * TILE : piece[1].stop * TILE]
             if band.shape == whole.shape:
                 band.reshape(by_line.shape)[...] = by_line
@@ -100,9 +97,10 @@ def bind_winograd(window: Window, x: Array, w: Array, out: Array, space: Workspa
     return bind_pieces(bind_band, (batch, down), tiles // across, nanoseconds, space)
 
 
-def _transform(matrix: Array, x: Array, out: Array) -> None:
-    """Mix the first axis, in products that are small enough to need no packing."""
-    columns, result = x.reshape(len(x), -1), out.reshape(len(out), -1)
-    for [tiles] in cut(x.shape[1:2], SMALL_PRODUCT // (matrix.size * x.shape[2])):
-        span = slice(tiles.start * x.shape[2], tiles.stop * x.shape[2])
-        np.matmul(matrix, columns[:, span], result[:, span])
+def _transform(matrix: Array, data: Array, spare: Array, count: int) -> None:
+    """Replace the [6, 6, count] values at the start of flat `data` by matrix @ them @ matrix'."""
+    size = len(matrix)
+    halfway = spare[: size * PATCH * count].reshape(size, PATCH, count)
+    given = data[: POINTS * count].reshape(PATCH, PATCH, count)
+    np.matmul(matrix, given.swapaxes(0, 1), halfway.swapaxes(0, 1))
+    np.matmul(matrix, halfway, data[: size * size * count].reshape(size, size, count))
