@@ -4,7 +4,7 @@ import hmac
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
-from ipaddress import ip_address
+from ipaddress import IPv4Address, IPv6Address, ip_address
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -45,17 +45,19 @@ class Access:
     def __init__(self, settings: Settings) -> None:
         self._api = Keys(settings.api_key, settings.api_key_file)
         self._admin = Keys(settings.admin_key, settings.admin_key_file)
-        self._on_loopback = _is_loopback(settings.host)
-        self._admin_is_open = self._on_loopback or settings.allow_open_admin
+        address = _address(settings.host)
+        on_loopback = address is not None and address.is_loopback
+        self._admin_is_open = on_loopback or settings.allow_open_admin
         names = settings.allowed_hosts.replace(",", " ").split()
         self._allowed = {_hostname(name.encode()) for name in names}
+        self._checks_host = on_loopback or bool(names)
 
     def check_source(self, headers: Headers) -> None:
         """Host defeats DNS rebinding, and Origin defeats a form or a script on another site."""
         host = headers.get(b"host")
-        if host and self._on_loopback:
+        if host and self._checks_host:
             name = _hostname(host)
-            if not (_is_loopback(name) or name in self._allowed):
+            if name not in self._allowed and _address(name) is None:
                 raise Forbidden(f"the host {name!r} is not this server's; see --allowed-hosts")
         origin = headers.get(b"origin")
         if origin and origin.partition(b"://")[2] != host:
@@ -93,8 +95,9 @@ def _hostname(authority: bytes) -> str:
 
 
 @lru_cache(maxsize=64)
-def _is_loopback(name: str) -> bool:
+def _address(name: str) -> IPv4Address | IPv6Address | None:
+    """None for a name that DNS resolves, and so could be made to lead here."""
     try:
-        return ip_address(name).is_loopback
+        return ip_address("127.0.0.1" if name == "localhost" else name)
     except ValueError:
-        return name == "localhost"
+        return None

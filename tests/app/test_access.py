@@ -31,6 +31,14 @@ def test_any_host_is_taken_but_only_its_own_origin():
         access().check_source(host | {b"origin": b"https://other.example"})
 
 
+def test_allowed_hosts_turn_the_host_check_on():
+    guarded = access(allowed_hosts="ipuserve")
+    for host in (b"ipuserve:8000", b"localhost:8000", b"192.0.2.1", b"[::1]:8000"):
+        guarded.check_source({b"host": host})
+    with pytest.raises(Forbidden, match="--allowed-hosts"):
+        guarded.check_source({b"host": b"rebound.example:8000"})
+
+
 def test_an_empty_key_file_admits_nobody(tmp_path):
     (tmp_path / "keys").write_text("\n")
     with pytest.raises(Unauthorized):
