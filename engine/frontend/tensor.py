@@ -15,7 +15,7 @@ from simulator.expr import operations as ops
 from simulator.expr.tree import Cast, Expr, Number, Placeholder
 from simulator.primitive import Primitive
 from simulator.primitives.contraction import MatMul
-from simulator.primitives.gather import Gather
+from simulator.primitives.gather import Gather, check_indices
 from simulator.primitives.generate import Iota
 from simulator.primitives.join import Concat
 from simulator.primitives.map import Map
@@ -132,7 +132,14 @@ class Tensor:
         return self.slice(axis, None, None, -1)
 
     def take(self, indices: Tensor, axis: int) -> Tensor:
-        return emit(Gather(self.axis(axis)), self, indices)
+        result = emit(Gather(self.axis(axis)), self, indices)
+        indices.check_as_indices(self.shape[axis])
+        return result
+
+    def check_as_indices(self, extent: int) -> None:
+        """Constant indices out of range would fail every run, so they fail the trace."""
+        if (known := self.trace.known(self)) is not None:
+            check_indices(known, extent)
 
     def reduce(self, combiner: Combiner, axes: Iterable[int], *, keepdims: bool = True) -> Tensor:
         chosen = tuple(sorted(set(map(self.axis, axes))))

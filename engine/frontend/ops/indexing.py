@@ -20,6 +20,15 @@ REDUCTIONS: dict[str, Combiner | None] = {
 }
 
 
+def _at_points(
+    primitive: Pick | Scatter, data: Tensor, indices: Tensor, *updates: Tensor
+) -> Tensor:
+    result = emit(primitive, data, indices, *updates)
+    if (known := data.trace.known(indices)) is not None:
+        primitive.addressing.points(data.shape, known)  # refuses any that are out of range
+    return result
+
+
 @operator("Gather")
 def gather(data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     return data.take(indices, axis)
@@ -27,7 +36,7 @@ def gather(data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 
 @operator("GatherElements")
 def gather_elements(data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    return emit(Pick(AlongAxis(data.axis(axis))), data, indices)
+    return _at_points(Pick(AlongAxis(data.axis(axis))), data, indices)
 
 
 @operator("GatherND")
@@ -67,12 +76,12 @@ def _scatter(
 ) -> Tensor:
     combiner = chosen("reduction", reduction, REDUCTIONS)
     if combiner != "mean":
-        return emit(Scatter(addressing, combiner), data, indices, updates)
+        return _at_points(Scatter(addressing, combiner), data, indices, updates)
     if kind(data.dtype) not in "fiu":
         raise DeviceError(f"cannot take the mean of {data.dtype}")
     wide = FLOAT64 if is_float(data.dtype) else np.dtype(f"{kind(data.dtype)}8")
     add, one = Scatter(addressing, "sum"), data.like(1, wide)
-    totals = emit(add, data.astype(wide), indices, updates.astype(wide))
+    totals = _at_points(add, data.astype(wide), indices, updates.astype(wide))
     counts = emit(add, one.broadcast_to(data.shape), indices, one.broadcast_to(updates.shape))
     return apply(ops.divide if is_float(wide) else ops.floor_divide, totals, counts).astype(
         data.dtype
@@ -94,6 +103,7 @@ def tensor_scatter(
         positions = positions + starts.along(0, cache.ndim)
     if chosen("mode", mode, {"linear": False, "circular": True}):
         positions = apply(ops.floor_remainder, positions, cache.shape[axis])
+    positions.check_as_indices(cache.shape[axis])
     return emit(Scatter(AlongAxis(axis)), cache, positions.broadcast_to(update.shape), update)
 
 

@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from engine.errors import InvalidInput, LimitExceeded, Refusal
+from engine import InferenceSession
+from engine.errors import InvalidInput, InvalidModel, LimitExceeded, Refusal
 from tests.support.models import normal
-from tests.support.operators import ints, run_node
+from tests.support.operators import ints, one_node, run_node
 
 X = normal(2, 3)
 TEXT = np.array(["seven"], object)
 
 
-@pytest.mark.parametrize("index", [3, -4, 2**62])
-@pytest.mark.parametrize(
+INDEXED = pytest.mark.parametrize(
     ("operator", "indices", "updates", "options"),
     [
         ("Gather", lambda at: ints(at), None, {"axis": 1}),
@@ -25,10 +25,24 @@ TEXT = np.array(["seven"], object)
         ("ScatterND", lambda at: ints([0, at]), normal(1), {"reduction": "add"}),
     ],
 )
+
+
+@INDEXED
+@pytest.mark.parametrize("index", [3, -4, 2**62])
 def test_an_index_out_of_range_names_its_input(operator, indices, updates, options, index):
     arrays = [X, indices(index), *([] if updates is None else [updates])]
     with pytest.raises(InvalidInput, match=f"index {index} is out of range .* of 3.*input 'x1'"):
         run_node(operator, 20, *arrays, **options)
+
+
+@INDEXED
+def test_a_constant_index_out_of_range_is_refused_before_any_run(
+    operator, indices, updates, options
+):
+    arrays = [X, indices(3), *([] if updates is None else [updates])]
+    model, _ = one_node(operator, 20, *arrays, constant=[1], **options)
+    with pytest.raises(InvalidModel, match=rf"\({operator}\): index 3 is out of range .* of 3"):
+        InferenceSession(model).prepare()
 
 
 @pytest.mark.parametrize(
@@ -43,7 +57,6 @@ def test_an_index_out_of_range_names_its_input(operator, indices, updates, optio
         (("Det", X), {}, "expected square matrices, got [2, 3]"),
         (("Flatten", X), {"axis": 3}, "axis 3 is out of range for rank 2"),
         (("GatherElements", X, ints(0)), {}, "cannot index float32[2, 3] by int64[1]"),
-        (("GatherND", X, ints(0, 3)), {"constant": [1]}, "index 3 is out of range"),
         (("Gelu", X), {"approximate": "fast"}, "one of ['none', 'tanh'], got 'fast'"),
         (("Pad", X, ints(1, 1)), {}, "two entries for each of 2 axes"),
         (("Pad", X, ints(0, -2, 0, -2)), {}, "cannot crop 4 from an axis of 3"),
