@@ -1,6 +1,7 @@
 """Operators on boxes."""
 
 from functools import partial
+from math import isqrt
 
 import numpy as np
 
@@ -12,7 +13,8 @@ from simulator.errors import DeviceError
 from simulator.expr import operations as ops
 from simulator.primitives.regions import AlignedRegionPool, SnappedRegionPool
 
-BOXES_AT_ONCE = 128
+PAIRS_AT_ONCE = 1 << 14
+FEWEST_BOXES_AT_ONCE = 16
 MOST_SAMPLES = 1 << 10
 
 
@@ -33,6 +35,7 @@ def roi_align(
     shift = chosen("coordinate_transformation_mode", coordinate_transformation_mode, shifts)
     if not 0 <= sampling_ratio <= MOST_SAMPLES:
         raise DeviceError(f"sampling_ratio must be 0 to {MOST_SAMPLES}, got {sampling_ratio}")
+    images.check_as_indices(x.shape[0])
     takes_max = chosen("mode", mode, {"avg": False, "max": True})
     pool = AlignedRegionPool((output_height, output_width), takes_max, sampling_ratio, not shift)
     return emit(pool, x.widened(), regions.widened() * spatial_scale - shift, images).astype(
@@ -50,6 +53,7 @@ def max_roi_pool(
     x: Tensor, regions: Tensor, *, pooled_shape: tuple[int, int], spatial_scale: float = 1.0
 ) -> Tensor:
     images = regions.slice(1, 0, 1).without([1]).astype(INT64)
+    images.check_as_indices(x.shape[0])
     corners = apply(ops.round, regions.slice(1, 1, None).widened() * spatial_scale)
     pool = SnappedRegionPool(pooled_shape, takes_max=True)
     return emit(pool, x.widened(), corners, images).astype(x.dtype)
@@ -84,36 +88,56 @@ def non_max_suppression(
 def _selected(
     low: Array, high: Array, scores: Array, most: Array, overlap: Array, least_score: Array
 ) -> Array:
-    corners, eligible = np.concatenate([low, high], 2), scores > least_score
-    found = [np.empty((0, 3), INT64)]
-    for image, kind in np.argwhere(eligible.any(2)):
-        candidates = np.flatnonzero(eligible[image, kind])
-        ranked = candidates[np.argsort(-scores[image, kind, candidates], kind="stable")]
-        kept = _survivors(corners[image], ranked, max(0, int(most)), overlap)
-        found.append(np.stack(np.broadcast_arrays(image, kind, kept), 1))
-    return np.concatenate(found)
+    """Each class of each image is a contest of its own, and all are decided together."""
+    images, classes, boxes = scores.shape
+    corners = np.concatenate([low, high], 2).reshape(-1, 4).T.copy()
+    ranked, entries = _ranked(scores.reshape(images * classes, boxes), least_score)
+    ranked += boxes * np.arange(images).repeat(classes)[:, None]
+    kept, counts = _survivors(corners, ranked, entries, int(most), overlap)
+    contest, place = np.nonzero(np.arange(kept.shape[1]) < counts[:, None])
+    return np.stack([*divmod(contest, classes), kept[contest, place] % boxes], 1, dtype=INT64)
 
 
-def _survivors(corners: Array, ranked: Array, most: int, overlap: Array) -> Array:
+def _ranked(scores: Array, least_score: Array) -> tuple[Array, Array]:
+    """For each row, the boxes that score enough, best first and then padding; and how many."""
+    eligible = np.flatnonzero(scores > least_score)
+    contest, box = divmod(eligible, scores.shape[1])
+    entries = np.bincount(contest, minlength=len(scores))
+    real = np.arange(entries.max(initial=0)) < entries[:, None]
+    boxes, keys = np.zeros(real.shape, np.intp), np.full(real.shape, np.inf, scores.dtype)
+    boxes[real], keys[real] = box, -scores.take(eligible)
+    return np.take_along_axis(boxes, keys.argsort(1, kind="stable"), 1), entries
+
+
+def _survivors(
+    corners: Array, ranked: Array, entries: Array, most: int, overlap: Array
+) -> tuple[Array, Array]:
     """A box survives if no better survivor overlaps it. Applied over and over to a block of boxes,
     that rule settles at least one more each time, and usually all of them in a few."""
-    kept = ranked[:0]
-    for start in range(0, len(ranked), BOXES_AT_ONCE):
-        if len(kept) >= most:
-            break
-        block = ranked[start : start + BOXES_AT_ONCE]
-        block = block[~_overlapping(corners[kept], corners[block], overlap).any(0)]
-        beats = np.triu(_overlapping(corners[block], corners[block], overlap), 1)
-        alive: Array = np.ones(len(block), bool)
-        while ((unbeaten := np.asarray(~beats[alive].any(0))) != alive).any():
+    kept = ranked[:, :1].repeat(ranked.shape[1], 1)  # the best survives, so it is harmless padding
+    counts, start = np.zeros_like(entries), 0
+    while (going := np.flatnonzero((start < entries) & (counts < most))).size:
+        width = max(FEWEST_BOXES_AT_ONCE, isqrt(PAIRS_AT_ONCE // len(going)))
+        block = ranked[going, start : start + width]
+        boxes, places = corners.take(block, 1), np.arange(block.shape[1])
+        free = start + places < entries[going, None]
+        if start:
+            better = corners.take(kept[going, : counts[going].max()], 1)
+            free &= ~_overlapping(better, boxes, overlap).any(1)
+        beats = _overlapping(boxes, boxes, overlap) & (places[:, None] < places)
+        alive = free
+        while ((unbeaten := free & ~(beats & alive[..., None]).any(1)) != alive).any():
             alive = unbeaten
-        kept = np.append(kept, block[alive])
-    return kept[:most]
+        totals = counts[going, None] + alive.cumsum(1)
+        kept[going[alive.nonzero()[0]], totals[alive] - 1] = block[alive]
+        counts[going], start = totals[:, -1], start + width
+    return kept, np.minimum(counts, most)
 
 
 def _overlapping(a: Array, b: Array, overlap: Array) -> Array:
-    """For each pair of boxes, whether their intersection over their union exceeds `overlap`."""
-    a, b = a.T.copy()[:, :, None], b.T.copy()[:, None, :]
+    """For each pair of boxes, whether their intersection over their union exceeds `overlap`.
+    Both are [4 coordinates, contests, boxes]."""
+    a, b = a[..., None], b[..., None, :]
     sides = np.minimum(a[2:], b[2:])
     sides -= np.maximum(a[:2], b[:2])
     shared = np.multiply(*sides.clip(0, np.inf, sides))

@@ -166,6 +166,13 @@ def test_suppression_across_blocks_of_boxes(most, centred):
     agrees("NonMaxSuppression", 11, boxes, scores, *limits, center_point_box=centred)
 
 
+@pytest.mark.parametrize("least", [0.0, 99.0])
+def test_suppression_of_classes_with_many_few_and_no_candidates(least):
+    scores = normal(2, 40, 90) + np.linspace(-5, 3, 40, dtype=np.float32)[:, None]
+    limits = ints(12), floats(0.2), floats(least)
+    agrees("NonMaxSuppression", 11, abs(normal(2, 90, 4)), scores.round(1), *limits)
+
+
 def test_normalisations():
     scale, bias, mean, variance = abs(normal(4, 4))
     agrees("BatchNormalization", 9, IMAGE, scale, bias, mean, variance)
