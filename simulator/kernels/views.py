@@ -21,5 +21,5 @@ class OnViews:
 def settled(kernel: Kernel, operands: Sequence[Any]) -> Callable[[], object]:
     """The call of a kernel on these very operands."""
     while isinstance(kernel, OnViews):
-        kernel, operands = kernel.kernel, kernel.views(*operands)
+        operands, kernel = kernel.views(*operands), kernel.kernel
     return partial(kernel, *operands)
