@@ -159,6 +159,7 @@ class Registry:
         async with self._lock(name):
             self._notice_changes()
             seen, folder = self._stale.get(name), self._store.root / name
+            await asyncio.to_thread(self._store.wait_for_changes)
             entry = Entry(name, is_override=bool(config or files))
             with ExitStack() as on_failure:
                 if files:
@@ -202,6 +203,7 @@ class Registry:
         """Serve what the disk holds now. An unloaded model stays so until it gains a version."""
         self._notice_changes()
         seen, folder = self._stale.get(name), self._store.root / name
+        await asyncio.to_thread(self._store.wait_for_changes)
         old, versions = self._entries.get(name, Entry(name)), version_numbers(folder)
         entry: Entry | None = None
         if versions and old.reason == UNLOADED and not wake and old.reasons.keys() >= {*versions}:

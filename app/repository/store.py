@@ -54,6 +54,11 @@ class Store:
         self._journal_read += len(lines + end)
         return list(filter(MODEL_NAME.fullmatch, lines.decode("latin-1").split()))
 
+    def wait_for_changes(self) -> None:
+        """Return once every change that `changed_names` has told of is made, or given up."""
+        with suppress(FileNotFoundError), self._journal.open("rb") as journal:
+            fcntl.flock(journal, fcntl.LOCK_SH)
+
     def check_writable(self) -> None:
         if not os.access(self.root, os.W_OK):
             raise Conflict("the repository is read-only, so nothing can be stored or deleted")
@@ -189,17 +194,18 @@ class Store:
 
     @contextmanager
     def _changing(self, name: str | None = None) -> Iterator[None]:
-        """Keep other threads and servers out, then tell them which model has changed."""
+        """Keep other threads and servers out. They are told of a change before it is made, so
+        that neither a crash nor a full disk can hide it; see `wait_for_changes`."""
         self.check_writable()
         for part in ("models", "sessions"):
             (self._own / part).mkdir(parents=True, exist_ok=True)
         with self._journal.open("a", encoding="ascii") as journal:
             fcntl.flock(journal, fcntl.LOCK_EX)
+            if name:
+                print(name, file=journal, flush=True)
             yield
             flush(self._own)
             flush(self.root)
-            if name:
-                journal.write(f"{name}\n")
 
 
 def version_numbers(folder: Path) -> list[str]:

@@ -40,6 +40,13 @@ def test_a_crash_keeps_what_was_answered_and_nothing_else(tmp_path):
         assert listing(tmp_path) == before
         assert server.put("m", times(4)) == "3"
 
+        # Room for the model, but none to tell other servers of it.
+        with (tmp_path / ".ipuserve" / "changes").open("a") as journal:
+            journal.write("\n" * 100_000)
+        before = listing(tmp_path)
+        assert "nothing was changed" in refused(server.upload("m", times(5)), 507)
+        assert listing(tmp_path) == before
+
 
 def test_the_first_format_still_opens_and_sigterm_finishes_what_was_accepted(tmp_path):
     """The fixture is what release 0.1 wrote. Never regenerate it: add another beside it."""

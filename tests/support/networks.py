@@ -39,7 +39,8 @@ def transformer(layers=2):
 
     body = f"""size = Shape(ids)  length = Slice(size, first, second)
         by_head = Concat<axis=0>(size, split)  by_token = Concat<axis=0>(size, width)
-        word = Gather(words, ids)  place = Slice(places, zero, length)  {norm("h0", "word", "place")}
+        word = Gather(words, ids)  place = Slice(places, zero, length)
+        {norm("h0", "word", "place")}
         wide = Unsqueeze<axes=[1,2]>(mask)  real = Cast<to=1>(wide)
         hidden = Sub(one, real)  bias = Mul(hidden, lowest)"""
     for n in range(layers):
