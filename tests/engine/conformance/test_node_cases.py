@@ -72,17 +72,16 @@ def test_known_failure(cases, name):
     check(cases[name], runs=20)  # one run of a random case can match by chance
 
 
-def of_kind(kind):
-    return [name for group in GROUPS[kind] for name in group["cases"]]
-
-
-@pytest.mark.parametrize("name", of_kind("rounding"))
-def test_a_rounding_failure_is_within_epsilon(cases, name):
+@pytest.mark.parametrize(
+    ("name", "bound"),
+    [(name, group.get("within")) for group in GROUPS["rounding"] for name in group["cases"]],
+)
+def test_a_rounding_failure_is_small(cases, name, bound):
     [(_, [expected])] = plain(cases[name].data_sets)
-    check(cases[name], atol=float(np.finfo(expected.dtype).eps))
+    check(cases[name], atol=bound or float(np.finfo(expected.dtype).eps))
 
 
-@pytest.mark.parametrize("name", of_kind("disputed"))
+@pytest.mark.parametrize("name", [name for group in GROUPS["disputed"] for name in group["cases"]])
 def test_a_disputed_answer_is_onnxruntimes(cases, name):
     model, [(inputs, _)] = cases[name].model, plain(cases[name].data_sets)
     assert_agrees(model, {it.name: x for it, x in zip(model.graph.input, inputs, strict=True)})
