@@ -13,9 +13,9 @@ from simulator.expr.types import infer_types
 from simulator.primitives.map import Map
 from simulator.program import Node, Program
 
-# erf(x / √2) is near tanh(x Q(x²)), where Q(s) = A + B / (s + C + D / (s + E)). The fit is minimax
-# for the error of GELU, which is then within 2e-6.
-A, B, C, D, E = 3.17605538, -140.177691, 58.276324, 4.3678726, 6.53871791
+# erf(x / √2) is near tanh(x Q(x²)), where Q(s) = A s + B + C / (s + D + E / (s + F)). The fit is
+# minimax for the error of GELU, which is within 3e-7, and less in the tail where GELU is small.
+A, B, C, D, E, F = 0.0162343747, 1.32073253, -7.34091484, 3.56219085, 238.311244, 22.7435166
 
 
 def take_shortcuts(program: Program) -> Program:
@@ -56,7 +56,7 @@ def _gelu(tree: Expr) -> Expr | None:
 
 def _twice_normal_cdf(x: Expr) -> Expr:
     s = ops.square(x)
-    return ops.tanh((B / (D / (s + E) + s + C) + A) * x) + 1
+    return ops.tanh((C / (E / (s + F) + s + D) + B + s * A) * x) + 1
 
 
 def _softmax(tree: Expr) -> Expr | None:

@@ -59,7 +59,7 @@ def test_gelu_is_within_its_bound(body):
     assert operations(model).isdisjoint({"erf", "gelu_erf"})
     [y] = run_plan(device_program(model), [x])
     exact = [v * math.erfc(-v / 2**0.5) / 2 for v in x.tolist()]
-    np.testing.assert_allclose(y, exact, rtol=2e-7, atol=2e-6)
+    np.testing.assert_allclose(y, exact, rtol=2e-7, atol=4e-7)
 
 
 def test_another_scale_is_not_gelu():
