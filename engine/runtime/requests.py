@@ -10,10 +10,12 @@ from engine.frontend.model import Model, Symbol
 from engine.frontend.stage import Form
 from engine.runtime.executable import Data, State
 from engine.signature import TensorSpec
-from simulator.dtypes import STRING
+from simulator.dtypes import STRING, Array, is_integer, kind
 from simulator.program import TensorType
 
 Shapes = Mapping[str, Sequence[int]]
+
+CONVERSIONS = {"i": "iuf", "u": "iuf", "f": "f"}  # between numpy's kinds of number
 
 
 def checked_inputs(model: Model, inputs: Mapping[str, Any]) -> State:
@@ -30,14 +32,32 @@ def _checked(spec: TensorSpec, given: Any) -> Data:
         return None
     if not spec.is_tensor and isinstance(given, list):
         return [_checked(spec, item) for item in given]
-    array = np.asarray(given)
-    if array.dtype.kind == "U" and spec.dtype == STRING:
-        array = array.astype(STRING)
+    array = as_array(spec, given)
     if array.dtype != spec.dtype:
         raise InvalidInput(f"input {spec.name!r} expects {spec.dtype}, got {array.dtype}")
     if spec.is_tensor:
         spec.check_shape(array.shape)
     return array
+
+
+def as_array(spec: TensorSpec, given: Any) -> Array:
+    """Python's lists and numbers have no dtype, so they take the input's where that keeps their
+    kind. Arrays keep their own."""
+    array = np.asarray(given)
+    if array.dtype.kind == "U" and spec.dtype == STRING:
+        return array.astype(STRING)
+    if isinstance(given, list) and not array.size:
+        return array.astype(spec.dtype)
+    if hasattr(given, "dtype") or kind(spec.dtype) not in CONVERSIONS.get(array.dtype.kind, ""):
+        return array
+    with np.errstate(over="ignore"):
+        converted = array.astype(spec.dtype)
+    lost = converted != array if is_integer(spec.dtype) else np.isinf(converted) > np.isinf(array)
+    if lost.any():
+        raise InvalidInput(
+            f"input {spec.name!r} holds {array[lost][0]}, which is out of range for {spec.dtype}"
+        )
+    return converted
 
 
 def checked_shapes(model: Model, shapes: Shapes) -> dict[Symbol, Form]:

@@ -10,6 +10,7 @@ import numpy as np
 from engine.dataflow import AnchorReturnType, DataFlow
 from engine.errors import InvalidInput, InvalidOption
 from engine.runtime.compiled import CompiledModel, RunResult
+from engine.runtime.requests import as_array
 from engine.signature import Signature, TensorSpec
 from simulator.dtypes import BOOL, STRING, Array, DType, working_type
 
@@ -44,7 +45,7 @@ def _batches(spec: TensorSpec, given: Any, count: int) -> Any:
     holds the right number of elements."""
     if not spec.is_tensor:
         return [given]
-    array = np.asarray(given)
+    array = as_array(spec, given)
     if spec.is_static and spec.shape is not None:
         if array.size != count * prod(spec.shape):
             raise InvalidInput(
