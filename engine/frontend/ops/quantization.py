@@ -17,6 +17,7 @@ from simulator.expr import operations as ops
 from simulator.expr.tree import Cast, Expr
 
 UINT8 = np.dtype(np.uint8)
+_at_least = ops.Operation("fmax", 2, ops.FLOATS, ops.COMPARISON, np.fmax)  # NaN is not passed on
 
 
 def _aligned(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
@@ -40,11 +41,13 @@ def _aligned(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Te
 
 
 def _rounded(x: Tensor, zero: Tensor, dtype: DType) -> Tensor:
-    """The nearest integers, moved by the zero point and saturated."""
+    """The nearest integers, moved by the zero point and saturated. NaN gives the lowest, as in
+    onnxruntime: a mask of -inf is calibrated to an infinite scale, and must still mask."""
     limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
 
     def formula(x: Expr, zero: Expr) -> Expr:
-        return Cast(ops.clamp(ops.nearby_int(x) + zero, int(limits.min), int(limits.max)), dtype)
+        level = _at_least(ops.nearby_int(x) + zero, int(limits.min))
+        return Cast(ops.minimum(level, int(limits.max)), dtype)
 
     return apply(formula, x, zero.astype(x.dtype))
 
@@ -124,6 +127,11 @@ def matmul_integer(
     return matmul(_centred(a, a_zero, -2), _centred(b, b_zero, -1))
 
 
+def _product_scale(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor) -> Tensor:
+    """The scale of the integer product of two quantised matrices."""
+    return _per_line(a_scale.widened(), a, -2) * _per_line(b_scale.widened(), b, -1)
+
+
 def scaled_matmul(
     a: Tensor,
     b: Tensor,
@@ -133,8 +141,17 @@ def scaled_matmul(
     b_zero: Tensor | None = None,
 ) -> Tensor:
     """The product of two quantised matrices, as floats."""
-    scale = _per_line(a_scale.widened(), a, -2) * _per_line(b_scale.widened(), b, -1)
+    scale = _product_scale(a, b, a_scale, b_scale)
     return matmul_integer(a, b, a_zero, b_zero).astype(FLOAT32) * scale
+
+
+def requantized(total: Tensor, ratio: Tensor, zero: Tensor) -> Tensor:
+    """Integer sums at another scale. One multiplication, as in integer runtimes, so that a value
+    half way between two levels tips as it does there: later layers amplify any that does not."""
+    y = total.astype(FLOAT32) * ratio
+    if is_integer(zero.dtype):
+        return _rounded(y, zero, zero.dtype)
+    return convert(y + zero.astype(FLOAT32), zero.dtype, True)
 
 
 @operator("QLinearMatMul")
@@ -148,8 +165,9 @@ def quantized_matmul(
     y_scale: Tensor,
     y_zero: Tensor,
 ) -> Tensor:
-    y = scaled_matmul(a, b, a_scale, b_scale, a_zero, b_zero)
-    return quantize(y, y_scale.widened(), y_zero, axis=-2)
+    y = matmul_integer(a, b, a_zero, b_zero)
+    ratio = _product_scale(a, b, a_scale, b_scale) / _aligned(y_scale.widened(), y, -2)
+    return requantized(y, ratio, _aligned(y_zero, y, -2))
 
 
 @operator("ConvInteger")
@@ -180,4 +198,4 @@ def quantized_conv(
 ) -> Tensor:
     y = conv_integer(x, w, x_zero, w_zero, **attributes)
     scale = _aligned(x_scale * w_scale / y_scale, y, 1)
-    return _rounded(biased(y, bias).astype(FLOAT32) * scale, y_zero.reshape(()), y_zero.dtype)
+    return requantized(biased(y, bias), scale, y_zero.reshape(()))

@@ -260,6 +260,17 @@ def test_quantised_products(dtype):
     agrees("QLinearConv", 10, *inputs, group=2, pads=[1, 0, 2, 1])
 
 
+def test_a_product_half_way_between_levels_tips_as_in_onnxruntime():
+    column, zero = np.arange(256, dtype=np.uint8)[:, None], np.uint8(0)
+    a_scale, b_scale, y_scale = floats(0.1, 0.3, 0.06)
+    agrees("QLinearMatMul", 10, column, a_scale, zero, column[1:2], b_scale, zero, y_scale, zero)
+
+
+def test_a_mask_calibrated_to_an_infinite_scale_still_masks():
+    got = run_node("QuantizeLinear", 13, floats(0, -np.inf), np.float32(np.inf), np.int8(0))
+    assert got.tolist() == [0, -128]
+
+
 def test_quantising_by_a_ragged_block_and_by_an_empty_range():
     scales, zeros = abs(normal(2, 3)) / 50, levels(2, 3)
     agrees("QuantizeLinear", 21, normal(2, 5), scales, zeros, block_size=2)

@@ -15,6 +15,7 @@ from engine.frontend.ops.quantization import (
     dynamic_quantize,
     matmul_integer,
     quantize,
+    requantized,
     scaled_matmul,
 )
 from engine.frontend.ops.recurrent import lstm
@@ -99,8 +100,10 @@ def quantized_gemm(
     transB: int = 0,
 ) -> Tensor:
     total = plus(matmul_integer(transposed(a, transA), transposed(b, transB), a_zero, b_zero), c)
-    y = total.astype(FLOAT32) * (a_scale * b_scale * alpha)
-    return y if y_scale is None else quantize(y, y_scale, y_zero)
+    scale = alpha * a_scale * b_scale
+    if y_scale is None:
+        return total.astype(FLOAT32) * scale
+    return requantized(total, scale / y_scale, y_zero or a.like(0, np.uint8))
 
 
 @microsoft_operator("MatMulIntegerToFloat")
