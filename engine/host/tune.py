@@ -2,6 +2,7 @@
 
 from engine.host.halves import widen_halves
 from engine.host.integers import widen_integers
+from engine.host.padding import fold_padding
 from engine.host.projections import merge_projections
 from engine.host.rows import fuse_attention, map_row_reductions, split_epilogues
 from engine.host.shortcuts import take_shortcuts
@@ -14,6 +15,7 @@ HOST_PASSES: tuple[Pass, ...] = (
     fold_weights,
     merge_projections,
     split_epilogues,
+    fold_padding,
     map_row_reductions,
     fuse_maps,
     widen_halves,

@@ -23,7 +23,7 @@ from simulator.expr.tree import Apply, Cast, Const, Expr, Placeholder, rebuild
 from simulator.expr.types import Trees, infer_types, operand_type, per_row
 
 # numpy vectorises these only between two whole arrays, so a constant is spread over a block.
-WANT_WHOLE_OPERANDS = frozenset({"maximum", "minimum"})
+WANT_WHOLE_OPERANDS = frozenset({"fmax", "maximum", "minimum"})
 
 
 class Register(NamedTuple):

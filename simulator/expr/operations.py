@@ -192,6 +192,7 @@ atan = Operation("atan", 1, FLOATS, TRIGONOMETRY, np.arctan)
 atanh = Operation("atanh", 1, FLOATS, POWER, np.arctanh)
 cosh = Operation("cosh", 1, FLOATS, POWER, np.cosh)
 sinh = Operation("sinh", 1, FLOATS, POWER, np.sinh)
+fmax = Operation("fmax", 2, FLOATS, COMPARISON, np.fmax)  # NaN is not passed on
 floor_divide = Operation("floor_divide", 2, NUMBERS, DIVISION, np.floor_divide)
 floor_remainder = Operation("floor_remainder", 2, NUMBERS, DIVISION, np.remainder)
 

@@ -17,7 +17,6 @@ from simulator.expr import operations as ops
 from simulator.expr.tree import Cast, Expr
 
 UINT8 = np.dtype(np.uint8)
-_at_least = ops.Operation("fmax", 2, ops.FLOATS, ops.COMPARISON, np.fmax)  # NaN is not passed on
 
 
 def _aligned(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
@@ -46,7 +45,7 @@ def _rounded(x: Tensor, zero: Tensor, dtype: DType) -> Tensor:
     limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
 
     def formula(x: Expr, zero: Expr) -> Expr:
-        level = _at_least(ops.nearby_int(x) + zero, int(limits.min))
+        level = ops.fmax(ops.nearby_int(x) + zero, int(limits.min))
         return Cast(ops.minimum(level, int(limits.max)), dtype)
 
     return apply(formula, x, zero.astype(x.dtype))

@@ -73,3 +73,18 @@ def test_winograd_declines(shape, attributes, no_panels):
 def test_weights_that_are_an_input():
     inputs = {"x": normal(2, 6, 9, 9), "w": normal(4, 3, 3, 2)}
     assert host_steps(model_of("y = Conv<group = 2>(x, w)", inputs), inputs) == ["Convolution"]
+
+
+@pytest.mark.parametrize(
+    ("fill", "more_channels", "steps"),
+    [(0, 0, ["Convolution"]), (1, 0, ["Pad", "Convolution"]), (0, 1, ["Pad", "Convolution"])],
+)
+def test_only_spatial_zero_padding_is_folded(fill, more_channels, steps):
+    inputs = {"x": normal(2, 3, 9, 8)}
+    weights = {
+        "pads": np.array([0, more_channels, 0, 2, 0, 0, 1, 3]),
+        "fill": np.float32(fill),
+        "w": weight(4, 3 + more_channels, 3, 3),
+    }
+    body = "p = Pad(x, pads, fill) y = Conv<pads = [1, 0, 0, 1], strides = [2, 1]>(p, w)"
+    assert host_steps(model_of(body, inputs, **weights), inputs) == steps
