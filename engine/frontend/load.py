@@ -1,5 +1,6 @@
 """Opens a model: everything that can be done before any shape is known."""
 
+import mmap
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -54,10 +55,10 @@ def _read(source: ModelSource) -> tuple[ModelProto, Path | None]:
     if isinstance(source, ModelProto):
         return source, None
     folder = None if isinstance(source, bytes) else Path(source).parent
-    contents = source if isinstance(source, bytes) else Path(source).read_bytes()
+    contents = source if isinstance(source, bytes) else _mapped(Path(source))
     complaint = (
         f"expected an ONNX model, got {len(contents):,} bytes that are not one, or not all of one; "
-        f"they begin {contents[:24]!r}"
+        f"they begin {bytes(contents[:24])!r}"
     )
     try:
         proto = ModelProto.FromString(contents)
@@ -66,6 +67,14 @@ def _read(source: ModelSource) -> tuple[ModelProto, Path | None]:
     if not proto.HasField("graph"):
         raise InvalidModel(complaint)
     return proto, folder
+
+
+def _mapped(path: Path) -> bytes | memoryview:
+    """Parsing copies every weight, so reading the file first would hold them twice."""
+    with path.open("rb") as file:
+        if not path.stat().st_size:  # empty, or a pipe
+            return file.read()
+        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
 
 def _load(proto: ModelProto, folder: Path | None, limits: Limits, anchors: Sequence[str]) -> Model:
