@@ -61,7 +61,7 @@ def _read(source: ModelSource) -> tuple[ModelProto, Path | None]:
         f"they begin {bytes(contents[:24])!r}"
     )
     try:
-        proto = ModelProto.FromString(contents)
+        proto = ModelProto.FromString(contents)  # type: ignore[arg-type]  # a view will do
     except DecodeError as fault:
         raise InvalidModel(complaint) from fault
     if not proto.HasField("graph"):
