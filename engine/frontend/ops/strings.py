@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from math import prod
 
@@ -12,6 +13,7 @@ from engine.frontend.attributes import once_per_node
 from engine.frontend.registry import chosen, operator
 from engine.frontend.stage import Deferred
 from engine.frontend.tensor import Tensor, apply, emit
+from engine.limits import Limits
 from simulator.dtypes import BOOL, FLOAT32, INT32, INT64, STRING, Array
 from simulator.errors import DeviceError
 from simulator.expr import operations as ops
@@ -34,36 +36,79 @@ def string_concat(first: Tensor, second: Tensor) -> Tensor:
     return emit(HostMap(np.add, STRING), first, second)
 
 
-@operator("RegexFullMatch")
-def regex_full_match(x: Tensor, *, pattern: str) -> Tensor:
+def _compiled(pattern: str) -> re.Pattern[str]:
     if re.search(r"\[:\^?[a-z]+:\]", pattern):  # Python would read it as a set of its letters
         raise DeviceError(f"the pattern {pattern!r} names a class, as [:alpha:] does; use a range")
     try:
-        compiled = re.compile(pattern, re.ASCII)  # as RE2's \d, \s and \w are
+        return re.compile(pattern, re.ASCII)  # as RE2's \d, \s and \w are
     except re.error as fault:
         raise DeviceError(f"cannot read the pattern {pattern!r}: {fault}") from fault
-    return emit(HostMap(_matches, BOOL, (compiled,)), x)
+
+
+@operator("RegexFullMatch")
+def regex_full_match(x: Tensor, *, pattern: str) -> Tensor:
+    return emit(HostMap(_matches, BOOL, (_compiled(pattern),)), x)
 
 
 def _matches(strings: Array, pattern: re.Pattern[str]) -> Array:
     return _each(strings, pattern.fullmatch).astype(bool)
 
 
+def _split(
+    cut: Callable[[str], list[str]], padding: str, limits: Limits, strings: Array
+) -> tuple[Array, Array]:
+    """The parts of each string along a new axis, and how many they are."""
+    parts = _each(strings, cut)
+    counts = _each(parts, len).astype(INT64)
+    result = TensorType((*counts.shape, int(counts.max(initial=0))), STRING)
+    limits.check("max_tensor_bytes", result.nbytes, f"the size in bytes of {result}")
+    padded = np.full(result.shape, padding, object)
+    used = np.arange(result.shape[-1]) < counts[..., None]
+    padded[used] = np.fromiter((part for own in parts.flat for part in own), object)
+    return padded, counts
+
+
 @operator("StringSplit")
 def string_split(x: Tensor, *, delimiter: str = "", maxsplit: int = -1) -> Deferred:
+    def cut(text: str) -> list[str]:
+        return text.split(delimiter or None, maxsplit)
+
+    return Deferred(partial(_split, cut, "", x.trace.limits), x)
+
+
+@operator("Tokenizer", domain="com.microsoft")
+def tokenizer(
+    x: Tensor,
+    *,
+    mark: int,
+    mincharnum: int,
+    pad_value: str,
+    separators: tuple[str, ...] = (),
+    tokenexp: str = "",
+) -> Deferred:
+    """scikit-learn's text vectorisers are exported with it."""
+    if bool(separators) == bool(tokenexp):
+        raise DeviceError("it needs either separators or tokenexp")
+    by_character = separators == ("",) or tokenexp == "."
+    token, gaps = _compiled(tokenexp), list(map(_compiled, separators))
+
+    def cut(text: str) -> list[str]:
+        if by_character:
+            parts = list(text)
+        else:
+            parts = [found[0] for found in token.finditer(text)] if tokenexp else [text]
+            for gap in gaps:
+                parts = [piece for part in parts for piece in gap.split(part)[:: gap.groups + 1]]
+        parts = [part for part in parts if len(part) >= max(1, mincharnum)]
+        return ["\x02", *parts, "\x03"] if mark else parts
+
     limits = x.trace.limits
 
-    def split(strings: Array) -> tuple[Array, Array]:
-        parts = _each(strings, lambda text: text.split(delimiter or None, maxsplit))
-        counts = _each(parts, len).astype(INT64)
-        result = TensorType((*counts.shape, int(counts.max(initial=0))), STRING)
-        limits.check("max_tensor_bytes", result.nbytes, f"the size in bytes of {result}")
-        padded = np.full(result.shape, "", object)
-        used = np.arange(result.shape[-1]) < counts[..., None]
-        padded[used] = np.fromiter((part for own in parts.flat for part in own), object)
-        return padded, counts
+    def tokens(strings: Array) -> Array:
+        padded, _ = _split(cut, pad_value, limits, strings)
+        return padded if padded.shape[-1] > 2 * bool(mark) else padded[..., :0]  # not marks alone
 
-    return Deferred(split, x)
+    return Deferred(tokens, x)
 
 
 @operator("StringNormalizer")

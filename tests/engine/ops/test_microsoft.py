@@ -1,5 +1,6 @@
 """The com.microsoft domain against onnxruntime, which defines it."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from onnx import helper
@@ -124,6 +125,7 @@ def test_quantised_combinations():
     agrees("QLinearAdd", *a, *b, *result, types=["uint8"])
     agrees("QLinearMul", *a, *b, *result, types=["uint8"])
     agrees("QLinearConcat", *result, *a, *b, types=["uint8"], axis=0)
+    agrees("QLinearWhere", normal(2, 4) > 0, *a, *b, *result, types=["uint8"])
     agrees("QGemm", *a, *b, int32(70), *result, types=["uint8"], transB=1, alpha=0.5)
 
 
@@ -148,6 +150,38 @@ def test_four_bit_weights(zeros):
     agrees("MatMulNBits", *inputs, K=40, N=5, bits=4, block_size=16)
 
 
+@pytest.mark.parametrize("quant_type", [0, 1])
+def test_bitsandbytes_weights(quant_type):
+    inputs = normal(2, 41), levels(103), normal(13)
+    agrees("MatMulBnb4", *inputs, K=41, N=5, block_size=16, quant_type=quant_type)
+
+
+@pytest.mark.parametrize(
+    ("table", "zeros"),
+    [
+        (levels(6, 24), None),
+        (levels(6, 24), levels(6, 2)),
+        (levels(6, 48, below=16, dtype=ml_dtypes.uint4), levels(6, 3, dtype=ml_dtypes.uint4)),
+        (levels(6, 48, dtype=ml_dtypes.int4), None),
+    ],
+)
+def test_four_bit_embeddings(table, zeros):
+    inputs = table, np.array([[0, 5, -2], [3, 3, 1]]), normal(6, 3), zeros
+    constant = [0] if zeros is None else [0, 3]
+    agrees("GatherBlockQuantized", *inputs, block_size=16, constant=constant)
+
+
+@pytest.mark.parametrize("segmented", [False, True])
+def test_quantised_embeddings(segmented):
+    tokens, mask = int32([4, 0, 2], [1, 3, 3]), int32([1, 1, 0], [1, 1, 1])
+    segments, table = (1 - mask, levels(2, 8)) if segmented else (None, None)
+    inputs = tokens, segments, levels(5, 8), levels(4, 8), table, *levels(2, 8), mask
+    ranges = [*abs(normal(5)) / 50, *levels(5)]
+    if not segmented:
+        ranges[2] = ranges[7] = None
+    agrees("QEmbedLayerNormalization", *inputs, *ranges, types=["float32", "int32"])
+
+
 def test_four_bit_weights_in_shuffled_blocks():
     # The zero points are floats, because onnxruntime ignores packed ones when blocks are shuffled.
     weights = levels(5, 4, 8), *normal(2, 5, 4), levels(64, below=4, dtype=np.int32)
@@ -170,6 +204,22 @@ def test_an_lstm_with_quantised_weights():
     inputs = X, levels(1, 8, 12), levels(1, 3, 12), normal(1, 24), *[None] * 4, *ranges, *ranges
     model = in_domain("com.microsoft", 1, "DynamicQuantizeLSTM", *inputs, hidden_size=3)
     assert_agrees(*model, 1e-2)  # onnxruntime rounds the activations too
+
+
+@pytest.mark.parametrize("mark", [0, 1])
+@pytest.mark.parametrize("texts", [["The cat, a dog;no", "", "Été 42 x"], [["", ""]]])
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {"tokenexp": "[a-zA-Z0-9_]+", "mincharnum": 2},
+        {"tokenexp": r"\b(\w)\w+\b", "mincharnum": 1},
+        {"tokenexp": ".", "mincharnum": 1},
+        {"separators": [" ", "(,|;)"], "mincharnum": 2},
+        {"separators": [""], "mincharnum": 1},
+    ],
+)
+def test_tokenizer(rule, texts, mark):
+    agrees("Tokenizer", np.array(texts, object), types=["object"], mark=mark, pad_value="#", **rule)
 
 
 def test_an_attribute_that_is_not_built_is_refused_at_load():

@@ -80,9 +80,12 @@ def embed_layer_norm(
     total = word_table.take(tokens, 0) + position_table.take(positions, 0)
     if segments and segment_table:
         total = total + segment_table.take(segments, 0)
+    return layer_norm(total, gamma, beta, epsilon=epsilon)[0], mask_lengths(tokens, mask), total
+
+
+def mask_lengths(tokens: Tensor, mask: Tensor | None) -> Tensor:
     real = apply(ops.equal, mask or tokens.zero().broadcast_to(tokens.shape), 1)
-    lengths = real.astype(INT32).reduce("sum", [1], keepdims=False)
-    return layer_norm(total, gamma, beta, epsilon=epsilon)[0], lengths, total
+    return real.astype(INT32).reduce("sum", [1], keepdims=False)
 
 
 @microsoft_operator("FusedMatMul")

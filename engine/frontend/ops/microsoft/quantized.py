@@ -7,8 +7,9 @@ import numpy as np
 
 from engine.frontend.attributes import forwards_attributes
 from engine.frontend.ops.activations import leaky_relu
-from engine.frontend.ops.linear import matmul, transposed
-from engine.frontend.ops.microsoft.fused import microsoft_operator, plus
+from engine.frontend.ops.linear import transposed
+from engine.frontend.ops.microsoft.fused import mask_lengths, microsoft_operator, plus
+from engine.frontend.ops.normalization import layer_norm
 from engine.frontend.ops.pooling import average_pool, global_average_pool
 from engine.frontend.ops.quantization import (
     dequantize,
@@ -20,14 +21,10 @@ from engine.frontend.ops.quantization import (
 )
 from engine.frontend.ops.recurrent import lstm
 from engine.frontend.ops.reduce import softmax_over
-from engine.frontend.registry import chosen
-from engine.frontend.tensor import Tensor, apply, concatenate
+from engine.frontend.tensor import Tensor, apply, concatenate, iota
 from simulator.dtypes import FLOAT32
 from simulator.expr import operations as ops
-from simulator.expr.tree import Expr
 from simulator.window import channels_last as channels_last_order
-
-SHIFTS = {bits: range(0, 8, bits) for bits in (2, 4, 8)}
 
 
 def _register_unary(name: str, function: Callable[..., Tensor]) -> None:
@@ -81,6 +78,22 @@ _register_binary("QLinearMul", ops.multiply)
 def quantized_concat(y_scale: Tensor, y_zero: Tensor, *triples: Tensor, axis: int) -> Tensor:
     parts = map(dequantize, triples[::3], triples[1::3], triples[2::3])
     return concatenate([quantize(part, y_scale, y_zero) for part in parts], axis)
+
+
+@microsoft_operator("QLinearWhere")
+def quantized_where(
+    condition: Tensor,
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero: Tensor,
+    y_scale: Tensor,
+    y_zero: Tensor,
+) -> Tensor:
+    y = apply(ops.select, dequantize(a, a_scale, a_zero), dequantize(b, b_scale, b_zero), condition)
+    return quantize(y, y_scale, y_zero)
 
 
 @microsoft_operator("QGemm")
@@ -155,43 +168,24 @@ def quantized_lstm(
     return lstm(x, w, r, bias, lengths, h, c, peepholes, **attributes)
 
 
-def _unpacked(packed: Tensor, bits: int, rows: int, count: int) -> Tensor:
-    """[rows, count] numbers of so many bits each, the lowest bits of a byte first."""
-
-    def field(byte: Expr, shift: int) -> Expr:
-        return (byte >> shift) & ((1 << bits) - 1)
-
-    column, shifts = packed.reshape((packed.size, 1)), chosen("bits", bits, SHIFTS)
-    fields = concatenate([apply(field, column, shift) for shift in shifts], 1)
-    return fields.reshape((rows, fields.size // rows)).slice(1, 0, count)
-
-
-@microsoft_operator("MatMulNBits")
-def matmul_n_bits(
-    a: Tensor,
-    packed: Tensor,
-    scales: Tensor,
-    zeros: Tensor | None = None,
-    block_of_row: Tensor | None = None,
-    bias: Tensor | None = None,
-    *,
-    K: int,
-    N: int,
-    accuracy_level: int = 0,
-    bits: int = 4,
-    block_size: int,
-) -> Tensor:
-    """`accuracy_level` allows a runtime to quantise `a` too, which this one does not."""
-    blocks = -(-K // block_size)
-
-    def per_block(x: Tensor) -> Tensor:
-        x = x.astype(a.dtype).reshape((N, blocks, 1))
-        return x if block_of_row is None else x.take(block_of_row, 1)
-
-    if zeros is not None and zeros.dtype == packed.dtype:
-        zeros = _unpacked(zeros, bits, N, blocks)
-    count, run = (blocks, block_size) if block_of_row is None else (K, 1)
-    levels = _unpacked(packed, bits, N, count * run).reshape((N, count, run)).astype(a.dtype)
-    weights = (levels - (per_block(zeros) if zeros else 2 ** (bits - 1))) * per_block(scales)
-    weights = weights.reshape((N, count * run)).slice(1, 0, K)
-    return plus(matmul(a, transposed(weights)), bias)
+@microsoft_operator("QEmbedLayerNormalization")
+def quantized_embed_layer_norm(
+    tokens: Tensor,
+    segments: Tensor | None,
+    word_table: Tensor,
+    position_table: Tensor,
+    segment_table: Tensor | None,
+    gamma: Tensor,
+    beta: Tensor,
+    mask: Tensor | None,
+    *ranges: Tensor,
+    epsilon: float = 1e-12,
+) -> tuple[Tensor, Tensor]:
+    """`ranges` are the scales of the five weights, and then their zero points."""
+    word, position, segment, of_gamma, of_beta = zip(ranges[:5], ranges[5:], strict=True)
+    total = dequantize(word_table.take(tokens, 0), *word)
+    total += dequantize(position_table.take(iota(tokens.trace, tokens.shape[1]), 0), *position)
+    if segments and segment_table:
+        total += dequantize(segment_table.take(segments, 0), *segment)
+    gamma, beta = dequantize(gamma, *of_gamma), dequantize(beta, *of_beta)
+    return layer_norm(total, gamma, beta, epsilon=epsilon)[0], mask_lengths(tokens, mask)
