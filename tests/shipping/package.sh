@@ -13,7 +13,7 @@ install_and_serve() {
     "$1/bin/pip" install --quiet --constraint "$root/requirements/run.txt" "$2"
     "$1/bin/ipuserve" --version
     port=$(free_port)
-    "$1/bin/ipuserve" serve --port "$port" --devices 1 --repository "$1/models" &
+    (cd "$1" && exec bin/ipuserve serve --port "$port" --devices 1) &
     server=$!
     check_server "http://127.0.0.1:$port"
     kill "$server"
