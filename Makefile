@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-models test-browser test-package test-image test-cluster check format
+.PHONY: run test test-models test-browser test-package test-image test-cluster
+.PHONY: benchmark check format
 
 run: .venv/run.stamp
 	$(BIN)/ipuserve serve $(ARGS)
@@ -24,6 +25,11 @@ test-image:
 # Ray listens on every interface and looks for cloud metadata, so it gets only loopback.
 test-cluster: .venv/ray.stamp
 	unshare --map-root-user --net sh -c 'ip link set lo up && $(BIN)/pytest -m cluster tests/shipping'
+
+# Against onnxruntime, then against Triton. docs/performance.md says what the two folders hold.
+benchmark: .venv/dev.stamp
+	$(BIN)/python -m benchmarks.engine "$(MODELS)"
+	$(BIN)/python -m benchmarks.serving "$(MODELS)" --triton "$(TRITON)"
 
 check: .venv/dev.stamp
 	$(BIN)/ruff check .

@@ -7,6 +7,7 @@ services:
     environment:
       # Safe only behind the loopback port above. To publish it, set IPUSERVE_ADMIN_KEY instead.
       IPUSERVE_ALLOW_OPEN_ADMIN: "true"
+      # Any other name is refused, so a web page cannot point its own at that port.
       IPUSERVE_ALLOWED_HOSTS: ipuserve
     volumes:
       - data:/data
