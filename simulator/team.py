@@ -1,7 +1,9 @@
 """The host threads that share one run's work. numpy lets go of the GIL inside its loops."""
 
+import threading
+import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
 
 import numpy as np
 
@@ -9,6 +11,8 @@ from simulator.dtypes import Array
 
 # numpy copies a broadcast operand into a buffer, unless a row is about as long as the buffer.
 BUFFER_ELEMENTS = 2048
+
+Job = tuple[Callable[..., object], Sequence[Array], SimpleQueue[Exception | None]]
 
 
 def configure_numpy() -> None:
@@ -18,18 +22,42 @@ def configure_numpy() -> None:
 
 
 class Team:
-    """The caller is one of the `size` threads. The others start when they are first needed."""
+    """The caller is one of the `size` threads. A run hands over a hundred steps or more, which is
+    too often for the cost of an executor's futures."""
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._helpers = ThreadPoolExecutor(max(1, size - 1), "device", configure_numpy)
+        self._inboxes: list[SimpleQueue[Job | None]] = [SimpleQueue() for _ in range(size - 1)]
+        for inbox in self._inboxes:
+            threading.Thread(target=_help, args=(inbox,), name="device", daemon=True).start()
+            weakref.finalize(self, inbox.put, None)
 
     def run(self, kernels: Sequence[Callable[..., object]], *arrays: Array) -> None:
         """Call the kernels at once. Whatever one of them raises, none is left running."""
-        others = [self._helpers.submit(kernel, *arrays) for kernel in kernels[1:]]
+        own, *others = kernels
+        outcomes: SimpleQueue[Exception | None] = SimpleQueue()
+        for kernel, inbox in zip(others, self._inboxes, strict=False):
+            inbox.put((kernel, arrays, outcomes))
         try:
-            kernels[0](*arrays)
+            own(*arrays)
         finally:
-            faults = [other.exception() for other in others]
+            faults = [outcomes.get() for _ in others]
         for fault in filter(None, faults):
             raise fault
+
+
+def _help(inbox: SimpleQueue[Job | None]) -> None:
+    configure_numpy()
+    while job := inbox.get():
+        _do(job)
+        del job  # or a waiting thread would keep a model's arrays
+
+
+def _do(job: Job) -> None:
+    kernel, arrays, outcomes = job
+    try:
+        kernel(*arrays)
+    except Exception as fault:
+        outcomes.put(fault)
+    else:
+        outcomes.put(None)

@@ -42,7 +42,9 @@ def bind_codelet(
 
     row = walk.extents[-1:] if by_rows else ()
     threads = space.threads_for(prod(shape) * codelet.calls * NANOSECONDS_PER_CALL)
-    pieces = cut(walk.extents[: len(walk.extents) - by_rows], BLOCK_ELEMENTS // prod(row), threads)
+    # Each call takes the GIL again, so threads get in each other's way less with larger blocks.
+    most = BLOCK_ELEMENTS * min(threads, 2) // prod(row)
+    pieces = cut(walk.extents[: len(walk.extents) - by_rows], most, threads)
     if len(pieces) == 1:
         registers, fills = _take_registers(codelet, walk.extents, space)
         function = partial(_filled, fills, codelet.function) if fills else codelet.function

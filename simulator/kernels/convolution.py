@@ -86,6 +86,8 @@ def bind_windows(
         out.shape[2:-1]
     )
     nanoseconds = 2 * out.size * depth / FLOPS_PER_NANOSECOND + out.size
+    if groups == 1 and out.size // filters < filters:
+        nanoseconds = 0  # threads do better to share the weights' columns than so few rows
     return bind_pieces(bind_band, out.shape[:2], lines, nanoseconds, space)
 
 

@@ -74,7 +74,7 @@ def bind_product(a: Array, b: Array, out: Array, space: Workspace) -> Kernel:
     threads = space.threads_for(2 * a.size * columns / FLOPS_PER_NANOSECOND)
     if threads == 1:
         return _bind_serial(a, b, out, space)
-    by_rows = rows >= 4 * columns or columns < threads * width
+    by_rows = rows >= 2 * columns or columns < threads * width
 
     def bind_share(share: slice) -> Kernel:
         def operands(a: Array, b: Array, out: Array) -> tuple[Array, Array, Array]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from simulator.dtypes import FLOAT32, Array
 from simulator.kernels.convolution import bind_band_windows
+from simulator.kernels.matmul import bind_matmul
 from simulator.kernels.pieces import FLOPS_PER_NANOSECOND, Piece, bind_pieces, shape_of
 from simulator.primitive import Kernel
 from simulator.window import Window
@@ -71,6 +72,8 @@ def bind_winograd(window: Window, x: Array, w: Array, out: Array, space: Workspa
         patches = first[: by_point.size].reshape(by_point.shape)
         spectra = patches.reshape(POINTS, 1, tiles, channels)
         products = second[: POINTS * tiles * filters].reshape(POINTS, tiles, w.shape[1], -1)
+        in_panels = products.swapaxes(1, 2)
+        multiply = bind_matmul(spectra, w, in_panels, space)
         results = second[: TILE * TILE * tiles * filters]
         by_line = results.reshape(TILE, TILE, images, lines, across, -1).transpose(2, 3, 0, 4, 1, 5)
         whole = first[: results.size].reshape(images, lines * TILE, across * TILE, filters)
@@ -79,7 +82,7 @@ def bind_winograd(window: Window, x: Array, w: Array, out: Array, space: Workspa
             load(piece, x)
             patches[...] = by_point
             _transform(PATCH_TRANSFORM, first, second, tiles * channels)
-            np.matmul(spectra, w, products.swapaxes(1, 2))
+            multiply(spectra, w, in_panels)
             _transform(RESULT_TRANSFORM, second, first, tiles * filters)
             band = out[piece[0], piece[1].start * TILE : piece[1].stop * TILE]
             if band.shape == whole.shape:
@@ -94,6 +97,8 @@ def bind_winograd(window: Window, x: Array, w: Array, out: Array, space: Workspa
     if w.size > 4 * BAND_ELEMENTS:
         tiles = max(tiles, BAND_MIN_TILES)
     nanoseconds = 9 * out.size * channels / FLOPS_PER_NANOSECOND
+    if batch * down * across < BAND_MIN_TILES // 2:
+        nanoseconds = 0  # threads do better to share the points than so few tiles
     return bind_pieces(bind_band, (batch, down), tiles // across, nanoseconds, space)
 
 

@@ -1,5 +1,6 @@
 """The arena, blocks, and work done in place."""
 
+import threading
 import tracemalloc
 import weakref
 
@@ -99,3 +100,11 @@ def test_a_fault_in_another_thread_reaches_the_caller():
     with pytest.raises(ZeroDivisionError):
         Team(3).run([lambda: done.append(0), lambda: 1 / 0, lambda: done.append(2)])
     assert sorted(done) == [0, 2]
+
+
+def test_a_teams_threads_end_with_it():
+    team, threads = Team(2), []
+    team.run([list, lambda: threads.append(threading.current_thread())])
+    del team
+    threads[0].join(60)
+    assert not threads[0].is_alive()
