@@ -1,13 +1,12 @@
 """A simulated device."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-import numpy as np
+from collections.abc import Callable
+from contextvars import Context
+from typing import Any
 
 from simulator.arena import Arena
-from simulator.blas import one_thread
+from simulator.blas import Result, on_one_thread
 from simulator.errors import DeviceError
 from simulator.target import find_target
 from simulator.team import Team, configure_numpy
@@ -26,10 +25,17 @@ class Device:
         self.team = Team(threads)
         self.arena = Arena()
         self._turn = threading.RLock()
+        self._is_in_turn = False
+        self._numpy_settings = Context()
+        self._numpy_settings.run(configure_numpy)
 
-    @contextmanager
-    def turn(self) -> Iterator[None]:
-        """Have the device to oneself, with one BLAS thread, and NaN as a value like any other."""
-        with self._turn, one_thread(), np.errstate():
-            configure_numpy()
-            yield
+    def in_turn(self, work: Callable[..., Result], *arguments: Any) -> Result:
+        """Call `work` with the device to itself, one BLAS thread, and NaN as a plain value."""
+        with self._turn:
+            if self._is_in_turn:
+                return work(*arguments)
+            self._is_in_turn = True
+            try:
+                return self._numpy_settings.run(on_one_thread, work, *arguments)
+            finally:
+                self._is_in_turn = False

@@ -84,7 +84,7 @@ class Workbench:
 
     def _perform(self, task: Task) -> Any:
         if isinstance(task, Infer):
-            return self._infer(task)
+            return self._device.in_turn(self._infer, task)
         self._progress.begin_step(Phase.COMPILE)
         match task:
             case Load():

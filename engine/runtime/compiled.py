@@ -50,18 +50,16 @@ class CompiledModel:
         self._later_stages = Cache[Executable](LATER_STAGES, self.counters)
 
     def prepare(self, shapes: Shapes) -> None:
+        executable = self.executable(shapes)
         try:
-            with self.device.turn():
-                executable = self._first_stage(checked_shapes(self.model, shapes))
-                check_fit(self, executable.compiled, shapes)
-                executable.plan.bind()
+            self.device.in_turn(check_fit, self, executable.compiled, shapes)
+            self.device.in_turn(executable.plan.bind)
         except FAULTS as fault:
             raise refusal(fault, "compiling the model") from fault
 
     def run(self, inputs: Mapping[str, Any]) -> RunResult:
         try:
-            with self.device.turn():
-                outputs, cycles = self._run(inputs)
+            outputs, cycles = self.device.in_turn(self._run, inputs)
         except KernelFault as fault:
             known = self.model.signature.inputs_by_name
             sources = " and ".join(f"input {name!r}" for name in fault.inputs if name in known)
@@ -81,15 +79,13 @@ class CompiledModel:
     def executable(self, shapes: Shapes) -> Executable:
         """The first stage for these shapes. Nothing is run, and no activation is allocated."""
         try:
-            with self.device.turn():
-                return self._first_stage(checked_shapes(self.model, shapes))
+            return self.device.in_turn(self._first_stage, checked_shapes(self.model, shapes))
         except FAULTS as fault:
             raise refusal(fault, "compiling the model") from fault
 
     def trace(self, shapes: Shapes, *, fold_all: bool = False) -> Stage:
         """The first stage as it is traced, before any pass."""
-        with self.device.turn():
-            return self._trace_first(checked_shapes(self.model, shapes), fold_all)
+        return self.device.in_turn(self._trace_first, checked_shapes(self.model, shapes), fold_all)
 
     def _run(self, inputs: Mapping[str, Any]) -> tuple[dict[str, Any], int]:
         state, executable = self._checked(inputs)

@@ -35,7 +35,11 @@ def bind_codelet(
     padded = [(1,) * (len(shape) - array.ndim) + array.shape for array in operands]
     permuted = order != tuple(range(len(shape)))
 
+    is_arranged = not permuted and extents == tuple([array.shape for array in operands])
+
     def arrange(arrays: Sequence[Array]) -> list[Array]:
+        if is_arranged:
+            return list(arrays)
         if permuted:
             arrays = [a.reshape(p).transpose(order) for a, p in zip(arrays, padded, strict=True)]
         return [array.reshape(own, copy=False) for array, own in zip(arrays, extents, strict=True)]
@@ -48,6 +52,8 @@ def bind_codelet(
     if len(pieces) == 1:
         registers, fills = _take_registers(codelet, walk.extents, space)
         function = partial(_filled, fills, codelet.function) if fills else codelet.function
+        if is_arranged and not registers:
+            return function
         return OnViews(function, lambda *arrays: arrange(arrays) + registers)
 
     def bind_share(share: slice) -> Kernel:

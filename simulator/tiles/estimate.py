@@ -16,5 +16,7 @@ class Estimate:
     body_cycles: Mapping[Program, int]  # of one run of each body, without the bodies inside it
 
     def cycles_of_run(self, bodies_run: Mapping[Program, int]) -> int:
-        nested = sum(count * self.body_cycles[body] for body, count in bodies_run.items())
-        return self.own_cycles + nested
+        cycles = self.own_cycles
+        for body, count in bodies_run.items():
+            cycles += count * self.body_cycles[body]
+        return cycles

@@ -31,10 +31,9 @@ def run_plan(program, inputs, threads=1):
     """The second of two runs, with the arena full of NaN between: scratch must keep nothing."""
     device = Device(threads=threads)
     plan = HostPlan(program, device)
-    with device.turn():
-        plan.run(inputs)
-        device.arena.memory[: 8 << 20] = 0xFF
-        return plan.run(inputs)
+    device.in_turn(plan.run, inputs)
+    device.arena.memory[: 8 << 20] = 0xFF
+    return device.in_turn(plan.run, inputs)
 
 
 def host_steps(model, inputs, tolerance=2e-5, threads=(1,), against_onnxruntime=True):
