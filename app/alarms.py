@@ -16,7 +16,8 @@ class Alarms:
         self._timer: asyncio.TimerHandle | None = None
 
     def set(self, alarm: Alarm) -> None:
-        self._due[alarm] = time.monotonic() + self.seconds
+        """One that is set already keeps its time."""
+        self._due.setdefault(alarm, time.monotonic() + self.seconds)
         if self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(self.seconds, self._ring)
 

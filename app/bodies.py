@@ -16,7 +16,7 @@ from app.protocol.documents import parse_object
 from app.settings import MIB, Settings
 from engine.errors import Overloaded, Refusal
 
-PATIENCE_SECONDS = 0.02  # most answers come sooner than it is worth watching the connection
+PATIENCE_SECONDS = 0.02  # most small bodies, and answers, come before it is worth watching them
 
 Schema = TypeVar("Schema", bound=BaseModel)
 Result = TypeVar("Result")
@@ -29,7 +29,13 @@ class Bodies:
         self.settings = settings
         self.buffered_bytes = 0
         self.stalls = Alarms(settings.read_timeout)
-        self.slow_answers = Alarms(PATIENCE_SECONDS)
+        self.patience = Alarms(PATIENCE_SECONDS)
+
+    def has_room(self, size: int) -> bool:
+        """For an inference's body."""
+        settings = self.settings
+        room = min(settings.max_request_bytes, settings.max_buffered_bytes - self.buffered_bytes)
+        return size <= room
 
     def open(self, request: Request, setting: str = "max_request_bytes") -> "Body":
         return Body(self, request, setting)
@@ -93,7 +99,7 @@ class Body:
             watcher = asyncio.ensure_future(self._receive())
             watcher.add_done_callback(lambda _: future.cancel())
 
-        self._bodies.slow_answers.set(watch)
+        self._bodies.patience.set(watch)
         try:
             return await future
         except asyncio.CancelledError:
@@ -101,7 +107,7 @@ class Body:
                 raise Disconnected("the client left before its answer") from None
             raise
         finally:
-            self._bodies.slow_answers.cancel(watch)
+            self._bodies.patience.cancel(watch)
             if watcher:
                 watcher.cancel()
 

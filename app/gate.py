@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from app.access import Access
+from app.access import Access, Headers
 from app.errors import error_response
 from app.logs import log, request_id
 
@@ -19,6 +19,12 @@ Shortcuts = Mapping[re.Pattern[str], Callable[[Request], Awaitable[Response]]]
 
 _GUARDED = re.compile(r"/v2(?!/health/)|/metrics")
 _CALLERS_ID = re.compile(rb"[\w.:-]{1,128}")
+_ids = map(f"{secrets.token_hex(4)}-%d".encode().__mod__, itertools.count(1))
+
+
+def choose_id(headers: Headers) -> bytes:
+    id = headers.get(b"x-request-id")
+    return id if id and _CALLERS_ID.fullmatch(id) else next(_ids)
 
 
 class Gate:
@@ -29,16 +35,13 @@ class Gate:
 
     def __init__(self, app: ASGIApp, access: Access, shortcuts: Shortcuts) -> None:
         self._app, self._access, self._shortcuts = app, access, shortcuts
-        self._ids = map(f"{secrets.token_hex(4)}-%d".encode().__mod__, itertools.count(1))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         began, status, fault = time.monotonic(), 0, None
         headers = dict(scope["headers"])
-        id = headers.get(b"x-request-id")
-        if not (id and _CALLERS_ID.fullmatch(id)):
-            id = next(self._ids)
+        id = choose_id(headers)
         request_id.set(id.decode())
 
         async def send_with_id(message: Message) -> None:

@@ -44,7 +44,7 @@ def create_app(settings: Settings) -> FastAPI:
     access = Access(settings)
 
     @asynccontextmanager
-    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+    async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, Services]]:
         settings.repository.mkdir(parents=True, exist_ok=True)
         pool, store = Pool(settings.for_pool()), Store(settings)
         registry, open_sessions = Registry(store, pool, settings), Sessions(store, pool, settings)
@@ -55,7 +55,7 @@ def create_app(settings: Settings) -> FastAPI:
         try:
             await registry.open()
             gc.freeze()  # so that collections need not walk all that the imports made
-            yield
+            yield {"services": app.state.services}
         finally:
             await pool.close()
             registry.close()

@@ -1,7 +1,7 @@
 """The pool's counters: as Triton's statistics, and as Prometheus metrics under Triton's names."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, get_args
 
 from prometheus_client.core import Metric
@@ -9,25 +9,18 @@ from prometheus_client.registry import Collector
 
 from app.repository.served import Served
 from engine.pool import DeviceStatus, ModelStats
-from engine.pool.stats import BatchStats, Duration, FailureReason
-
-_PHASES = ("compute_input", "compute_infer", "compute_output")
+from engine.pool.stats import BatchStats, FailureReason
 
 # Triton's counters have no `_total`, which a Prometheus counter must have, so they are untyped.
 _MODEL_METRICS: list[tuple[str, str, str, Callable[[ModelStats], float]]] = [
-    ("request_success", "unknown", "Requests answered", lambda s: s.success.count),
+    ("request_success", "unknown", "Requests answered", lambda s: s.count),
     ("count", "unknown", "Rows inferred", lambda s: s.inference_count),
     ("exec_count", "unknown", "Runs", lambda s: s.execution_count),
-    ("request_duration_us", "unknown", "Time in all", lambda s: s.success.ns // 1000),
-    ("queue_duration_us", "unknown", "Time queued", lambda s: s.queue.ns // 1000),
-    ("compute_input_duration_us", "unknown", "Time merging", lambda s: s.compute_input.ns // 1000),
-    ("compute_infer_duration_us", "unknown", "Time running", lambda s: s.compute_infer.ns // 1000),
-    (
-        "compute_output_duration_us",
-        "unknown",
-        "Time parting",
-        lambda s: s.compute_output.ns // 1000,
-    ),
+    ("request_duration_us", "unknown", "Time in all", lambda s: s.success_ns // 1000),
+    ("queue_duration_us", "unknown", "Time queued", lambda s: s.queue_ns // 1000),
+    ("compute_input_duration_us", "unknown", "Time merging", lambda s: s.merge_ns // 1000),
+    ("compute_infer_duration_us", "unknown", "Time running", lambda s: s.run_ns // 1000),
+    ("compute_output_duration_us", "unknown", "Time parting", lambda s: s.split_ns // 1000),
     ("pending_request_count", "gauge", "Requests that wait", lambda s: s.pending),
 ]
 _DEVICE_METRICS: list[tuple[str, str, str, Callable[[DeviceStatus], float]]] = [
@@ -73,22 +66,36 @@ class Metrics(Collector):
 
 def statistics(served: Served) -> dict[str, Any]:
     stats = served.model.stats
-
-    def durations(source: BatchStats, names: Sequence[str]) -> dict[str, Any]:
-        return {name: asdict(getattr(source, name)) for name in names}
-
     return {
         "name": served.name,
         "version": served.version,
         "last_inference": stats.last_inference,
         "inference_count": stats.inference_count,
         "execution_count": stats.execution_count,
-        "inference_stats": durations(stats, ("success", "fail", "queue", *_PHASES))
-        | dict.fromkeys(("cache_hit", "cache_miss"), asdict(Duration())),
+        "inference_stats": {
+            "success": _duration(stats.count, stats.success_ns),
+            "fail": _duration(stats.failures.total(), stats.failure_ns),
+            "queue": _duration(stats.count, stats.queue_ns),
+            **_phases(stats),
+            "cache_hit": _duration(0, 0),
+            "cache_miss": _duration(0, 0),
+        },
         "batch_stats": [
-            {"batch_size": size, **durations(stats.batch_stats[size], _PHASES)}
+            {"batch_size": size, **_phases(stats.batch_stats[size])}
             for size in sorted(stats.batch_stats)
         ],
         "response_stats": {},
         "memory_usage": [{"type": "CPU", "id": 0, "byte_size": served.model.weight_bytes}],
     }
+
+
+def _phases(stats: BatchStats) -> dict[str, Any]:
+    return {
+        "compute_input": _duration(stats.count, stats.merge_ns),
+        "compute_infer": _duration(stats.count, stats.run_ns),
+        "compute_output": _duration(stats.count, stats.split_ns),
+    }
+
+
+def _duration(count: int, ns: int) -> dict[str, int]:
+    return {"count": count, "ns": ns}

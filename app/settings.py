@@ -66,7 +66,7 @@ class Settings(BaseSettings):
     max_upload_files: int = _positive(4096, "Files in one upload or load.")
     max_load_bytes: int = _positive(GIB, "A load's body, whose files are in base64.")
     max_buffered_bytes: int = _positive(2 * GIB, "All the bodies that are in memory at once.")
-    max_json_depth: int = _positive(64, "Nesting of a JSON body.")
+    max_json_depth: int = Field(default=64, gt=0, le=250, description="Nesting of a JSON body.")
     read_timeout: float = _positive(60.0, "Seconds for which a body may stall.")
     max_models: int = _positive(1000, "Models, beyond which no new name is taken.")
     max_versions: int = _positive(1000, "Versions of one model.")

@@ -16,6 +16,7 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from app import VERSION
+from app.direct import DirectConnection
 from app.logs import log, log_to_stderr
 from app.main import create_app
 from app.protocol.schemas import EXAMPLE_REQUEST
@@ -46,6 +47,7 @@ def serve(**flags: Any) -> None:
         config = uvicorn.Config(
             create_app(settings),
             lifespan="on",
+            http=DirectConnection,
             ws="none",
             backlog=BACKLOG,
             log_config=None,

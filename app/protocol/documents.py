@@ -25,17 +25,24 @@ def parse_object(text: bytes, settings: Settings) -> dict[str, Any]:
         if (depth := steps.cumsum(dtype=np.int32).max(initial=0)) > settings.max_json_depth:
             subject = f"the JSON's depth of {depth:,}"
             raise LimitExceeded(settings.over_limit("max_json_depth", subject))
-    if b"NaN" in text or b"Infinity" in text:
-        text = _STRING_OR_BARE_WORD.sub(
-            lambda word: b'"%s"' % word[1] if word[1] else word[0], text
-        )
     try:
-        document = orjson.loads(text)
+        document = _loads(text)
     except orjson.JSONDecodeError as error:
         raise InvalidInput(f"the body is not valid JSON in UTF-8: {error}") from error
     if not isinstance(document, dict):
         raise InvalidInput(f"the body must be a JSON object, got {quote(document)}")
     return document
+
+
+def _loads(text: bytes) -> Any:
+    try:
+        return orjson.loads(text)
+    except orjson.JSONDecodeError:
+        if b"NaN" not in text and b"Infinity" not in text:
+            raise
+    return orjson.loads(
+        _STRING_OR_BARE_WORD.sub(lambda word: b'"%s"' % word[1] if word[1] else word[0], text)
+    )
 
 
 def quote(value: object) -> str:

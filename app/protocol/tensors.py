@@ -3,6 +3,7 @@
 import math
 import struct
 from collections.abc import Callable
+from contextvars import Context
 from itertools import chain
 from typing import Any
 
@@ -24,22 +25,27 @@ _PLAIN_TYPES: dict[str, set[type]] = {
     "b": {bool},
     "O": {str},
 }
+_NONE: set[type] = set()
 _NOT_FINITE = {"nan", "inf", "-inf", "infinity", "-infinity"}
 _EXACT_FLOATS = 2**53
 _NULL = ord("n")  # no number has this letter
+_STRICT = Context()  # in which overflow raises; np.errstate costs more than a small tensor does
+_STRICT.run(np.seterr, over="raise")
 
 
 def from_json(spec: TensorSpec, data: Any, count: int) -> Array:
     """`data` is flat or nested. No value is wrapped, truncated or turned into infinity."""
     values, dtype = data if type(data) is list else [data], spec.dtype
-    if not _PLAIN_TYPES.get(dtype.kind, set()).issuperset(map(type, values)):
+    if not _PLAIN_TYPES.get(dtype.kind, _NONE).issuperset(map(type, values)):
         values = _plain_values(spec, values)
     if len(values) != count:
         raise InvalidInput(
             f"input {spec.name!r} has {len(values):,} elements, but its shape needs {count:,}"
         )
     try:
-        return _convert(values, dtype)
+        if dtype.kind == "V":
+            return _STRICT.copy().run(lambda: np.array(values, np.float32).astype(dtype))
+        return _STRICT.copy().run(np.array, values, dtype)
     except (OverflowError, FloatingPointError):
         bounds = (
             np.iinfo(dtype)
@@ -54,13 +60,6 @@ def from_json(spec: TensorSpec, data: Any, count: int) -> Array:
             f"input {spec.name!r} holds {worst}, which is out of range for "
             f"{datatype_name(dtype)} ({bounds.min} to {bounds.max})"
         ) from None
-
-
-@np.errstate(over="raise")
-def _convert(values: list[Any], dtype: np.dtype[Any]) -> Array:
-    if dtype.kind == "V":
-        return np.array(values, np.float32).astype(dtype)
-    return np.array(values, dtype)
 
 
 def _plain_values(spec: TensorSpec, values: list[Any]) -> list[Any]:

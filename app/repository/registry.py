@@ -86,13 +86,17 @@ class Registry:
             if entry.files:
                 entry.files.cleanup()
 
-    async def entry(self, name: str) -> Entry:
+    def current(self, name: str) -> Entry | None:
+        """None if there is no such model, or it has to catch up with the disk first."""
         # The requests that run in one turn of the loop had all arrived before it: one look serves.
         if not self._looked_this_turn:
             self._notice_changes()
             self._looked_this_turn = True
             asyncio.get_running_loop().call_soon(setattr, self, "_looked_this_turn", False)
-        if name in self._stale:
+        return None if name in self._stale else self._entries.get(name)
+
+    async def entry(self, name: str) -> Entry:
+        if not self.current(name):
             await self._freshen(name)
         if name not in self._entries:
             raise NotFound(f"there is no model {name!r}; GET /v2/models lists them")
@@ -193,9 +197,10 @@ class Registry:
             self._stale[name] = next(self._changes)
 
     async def _freshen(self, name: str) -> None:
-        async with self._lock(name):
-            if name in self._stale:
-                await self._follow_disk(name)
+        if name in self._stale:
+            async with self._lock(name):
+                if name in self._stale:
+                    await self._follow_disk(name)
 
     async def _follow_disk(
         self, name: str, *, wake: bool = False, uploaded: Served | None = None

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from app.logs import log
+from app.protocol.form import checked_shape
 from app.protocol.interface import Interface
-from app.protocol.request import checked_shape
 from app.protocol.tensors import from_binary
 from app.repository.config import Config
 from app.repository.names import read_within

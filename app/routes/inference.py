@@ -3,14 +3,16 @@
 import asyncio
 import re
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
+from app.access import Headers
 from app.gate import Shortcuts
 from app.protocol import schemas
 from app.protocol.compression import MAX_COMPRESSED_REPLY, compress, preferred_coding
 from app.protocol.interface import Interface
-from app.protocol.request import LENGTH_HEADER, InferenceRequest, decode_request
+from app.protocol.request import LENGTH_KEY, InferenceRequest, decode_request
 from app.protocol.response import encode_response
 from app.repository.served import Served
 from app.routes.dependencies import Services, services
@@ -20,7 +22,10 @@ from engine.pool import Reply
 router = APIRouter(tags=["inference"])
 
 THREAD_BYTES = 1 << 20  # from here on, coding leaves the event loop
-_LENGTH_KEY = LENGTH_HEADER.lower().encode()
+INFER_PATH = re.compile(r"/v2/models/(?P<name>[\w.-]+)(?:/versions/(?P<version>\d+))?/infer")
+SUBMITTED = "ipuserve.submitted"  # the scope's key for a request that its connection began
+
+Submitted = tuple[Served, InferenceRequest, asyncio.Future[Reply]]
 
 
 @router.post(
@@ -42,17 +47,18 @@ async def answer(
     request: Request, app: Services, find: Callable[[], Awaitable[Served]]
 ) -> Response:
     with app.bodies.open(request) as body:
-        data, length = await body.read(), body.headers.get(_LENGTH_KEY)
-        served, call = await _decode(data, length, app, find)
-        future = app.pool.submit(
-            served.model, call.inputs, list(call.outputs), call.priority, call.timeout_seconds
-        )
+        data = await body.read()
+        if SUBMITTED in request.scope:
+            served, call, future = request.scope[SUBMITTED]
+        else:
+            served, call = await _decode(data, body.headers.get(LENGTH_KEY), app, find)
+            future = submit(app, served, call)
         reply = await body.unless_disconnected(future)
-    accepted = body.headers.get(b"accept-encoding")
-    coding = preferred_coding(accepted) if accepted else None
-    if sum(array.nbytes for array in reply.outputs.values()) < THREAD_BYTES:
-        return _encode(call, reply, served.interface, coding)
-    return await asyncio.to_thread(_encode, call, reply, served.interface, coding)
+    coded = partial(encode, call, reply, served.interface, body.headers)
+    content, headers = coded() if is_small(reply) else await asyncio.to_thread(coded)
+    response = Response(content)
+    response.raw_headers += headers
+    return response
 
 
 async def _decode(
@@ -70,15 +76,28 @@ async def _decode(
     return (served, call) if await find() is served else await _decode(data, length, app, find)
 
 
-def _encode(call: InferenceRequest, reply: Reply, model: Interface, coding: str | None) -> Response:
+def submit(app: Services, served: Served, call: InferenceRequest) -> asyncio.Future[Reply]:
+    _, outputs, priority, timeout_seconds = call.form
+    return app.pool.submit(served.model, call.inputs, list(outputs), priority, timeout_seconds)
+
+
+def is_small(reply: Reply) -> bool:
+    return sum([array.nbytes for array in reply.outputs.values()]) < THREAD_BYTES
+
+
+def encode(
+    call: InferenceRequest, reply: Reply, model: Interface, asked: Headers
+) -> tuple[bytes, list[tuple[bytes, bytes]]]:
+    """The body of the answer, and the headers that describe it."""
     body, json_bytes = encode_response(call, reply, model)
-    headers = {} if json_bytes is None else {LENGTH_HEADER: str(json_bytes)}
-    if coding and len(body) <= MAX_COMPRESSED_REPLY:
-        body, headers["Content-Encoding"] = compress(body, coding), coding
-    kind = "application/json" if json_bytes is None else "application/octet-stream"
-    return Response(body, headers=headers or None, media_type=kind)
+    if json_bytes is None:
+        headers = [(b"content-type", b"application/json")]
+    else:
+        headers = [(b"content-type", b"application/octet-stream"), (LENGTH_KEY, b"%d" % json_bytes)]
+    accepted = asked.get(b"accept-encoding")
+    if accepted and len(body) <= MAX_COMPRESSED_REPLY and (coding := preferred_coding(accepted)):
+        return compress(body, coding), [*headers, (b"content-encoding", coding.encode())]
+    return body, headers
 
 
-SHORTCUTS: Shortcuts = {
-    re.compile(r"/v2/models/(?P<name>[^/]+)(?:/versions/(?P<version>[^/]+))?/infer"): infer
-}
+SHORTCUTS: Shortcuts = {INFER_PATH: infer}

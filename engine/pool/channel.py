@@ -73,15 +73,12 @@ class Lane:
 
 def _reduce_array(array: NDArray[Any]) -> Any:
     """Several times as fast as numpy's own way for a small array."""
-    if array.dtype.hasobject:
+    dtype = array.dtype
+    if dtype.hasobject:
         return array.__reduce__()
-    if array.nbytes < LARGE_BYTES:
-        return np.ndarray, (array.shape, array.dtype, array.tobytes())
-    return np.ndarray, (
-        array.shape,
-        array.dtype,
-        pickle.PickleBuffer(array.ravel().view("u1").data),
-    )
+    is_small = array.nbytes < LARGE_BYTES
+    data = array.tobytes() if is_small else pickle.PickleBuffer(array.ravel().view("u1").data)
+    return np.ndarray, (array.shape, dtype.char if dtype.isbuiltin == 1 else dtype, data)
 
 
 class Phase(IntEnum):

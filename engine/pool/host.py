@@ -55,10 +55,12 @@ def anonymous_file() -> int:
 
 
 def confine(memory_bytes: int) -> None:
-    """Make this process die with its parent, and before it when memory runs out."""
+    """Make this process die with its parent, and yield to it for memory and for a core."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if LINUX:
         _libc.prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+        with suppress(OSError):  # so that waking for a job does not take the server's core
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         with suppress(OSError):  # some sandboxes mount /proc read-only
             Path("/proc/self/oom_score_adj").write_text("1000")
         with suppress(ValueError):  # a lower limit is in force already

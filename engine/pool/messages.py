@@ -57,6 +57,14 @@ class Infer(NamedTuple):
     calls: list[Call]
     merge: bool
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Plain tuples pickle several times as fast as named ones."""
+        return _infer, (self.model, list(map(tuple, self.calls)), self.merge)
+
+
+def _infer(model: int, calls: list[tuple[Any, ...]], merge: bool) -> Infer:
+    return Infer(model, list(map(Call._make, calls)), merge)
+
 
 class Inferred(NamedTuple):
     """Outcomes in the order of the calls. Those that the time slice did not reach have none."""

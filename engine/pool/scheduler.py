@@ -243,34 +243,35 @@ class Scheduler:
             self.fail(model, request, type(error)(*error.args), "BACKEND")
 
     def _deliver(self, job: Job, answer: Inferred) -> None:
-        model, requests, served = job.model, job.requests, 0
+        model, requests, served, now = job.model, job.requests, 0, time.monotonic_ns()
         if not requests:  # recalled
             return
         if answer.batching:
             model.learn(requests[0].kind, answer.batching)
         for outcome in answer.outcomes:
             if isinstance(outcome, Execution):
-                self._reply(job, requests[served : served + len(outcome.outputs)], outcome)
-                served += len(outcome.outputs)
+                start, served = served, served + len(outcome.outputs)
+                _reply(job, requests[start:served], outcome, now)
             else:
                 self.fail(model, requests[served], outcome, "BACKEND")
                 served += 1
         model.stats.last_inference = time.time_ns() // 1_000_000
         self._requeue(model, requests[served:])
 
-    def _reply(self, job: Job, requests: list[Request], run: Execution) -> None:
-        model, stats, now = job.model, job.model.stats, time.monotonic_ns()
-        rows = sum(request.rows for request in requests)
-        model.request_seconds = max(run.run_ns, 1) / 1e9 / len(requests)
-        stats.execution_count += 1
-        stats.batch_stats[rows].add(run.merge_ns, run.run_ns, run.split_ns)
-        for request, outputs in zip(requests, run.outputs, strict=True):
-            if not request.future.done():
-                request.future.set_result(Reply(outputs, run.cycles, run.seconds, rows))
-                stats.inference_count += request.rows
-                stats.success.add(now - request.arrived_ns)
-                stats.queue.add(job.started_ns - request.arrived_ns)
-                stats.add(run.merge_ns, run.run_ns, run.split_ns)
+
+def _reply(job: Job, requests: list[Request], run: Execution, now_ns: int) -> None:
+    stats, rows = job.model.stats, 0
+    for request in requests:
+        rows += request.rows
+    job.model.request_seconds = (run.run_ns or 1) / 1e9 / len(requests)
+    stats.batch_stats[rows].add(run)
+    for at, request in enumerate(requests):
+        if not request.future.done():
+            request.future.set_result(Reply(run.outputs[at], run.cycles, run.seconds, rows))
+            stats.add(run)
+            stats.inference_count += request.rows
+            stats.success_ns += now_ns - request.arrived_ns
+            stats.queue_ns += job.started_ns - request.arrived_ns
 
 
 def _settle(request: Request, value: object) -> None:

@@ -1,56 +1,52 @@
-"""What the pool reports. A model's counters have the names and meanings of Triton's."""
+"""What the pool reports. A model's counters have the meanings of Triton's."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Literal
+
+from engine.batching.execution import Execution
 
 FailureReason = Literal["REJECTED", "CANCELED", "BACKEND", "OTHER"]
 DeviceState = Literal["starting", "idle", "busy"]
 
 
 @dataclass(slots=True)
-class Duration:
-    count: int = 0
-    ns: int = 0
-
-    def add(self, ns: int, count: int = 1) -> None:
-        """Record `count` events of `ns` each."""
-        self.count += count
-        self.ns += ns * count
-
-
-@dataclass(slots=True)
 class BatchStats:
-    """The runs of one batch size. Input is the time spent merging, and output splitting."""
+    """The runs of one batch size."""
 
-    compute_input: Duration = field(default_factory=Duration)
-    compute_infer: Duration = field(default_factory=Duration)
-    compute_output: Duration = field(default_factory=Duration)
+    count: int = 0
+    merge_ns: int = 0
+    run_ns: int = 0
+    split_ns: int = 0
 
-    def add(self, input_ns: int, infer_ns: int, output_ns: int, count: int = 1) -> None:
-        self.compute_input.add(input_ns, count)
-        self.compute_infer.add(infer_ns, count)
-        self.compute_output.add(output_ns, count)
+    def add(self, run: Execution) -> None:
+        self.count += 1
+        self.merge_ns += run.merge_ns
+        self.run_ns += run.run_ns
+        self.split_ns += run.split_ns
 
 
 @dataclass(slots=True)
 class ModelStats(BatchStats):
-    """Totals since the model was loaded. Its own durations count requests, not runs."""
+    """Totals since the model was loaded. Its own count and times are of requests, not runs."""
 
     last_inference: int = 0  # milliseconds since the epoch
     inference_count: int = 0  # rows
-    execution_count: int = 0  # runs
     pending: int = 0  # requests that wait in the queue now
-    success: Duration = field(default_factory=Duration)
-    fail: Duration = field(default_factory=Duration)
-    queue: Duration = field(default_factory=Duration)
+    success_ns: int = 0
+    queue_ns: int = 0
+    failure_ns: int = 0
     failures: Counter[FailureReason] = field(default_factory=Counter)
     batch_stats: defaultdict[int, BatchStats] = field(
         default_factory=lambda: defaultdict(BatchStats)
     )
 
+    @property
+    def execution_count(self) -> int:
+        return sum(runs.count for runs in self.batch_stats.values())
+
     def add_failure(self, reason: FailureReason, ns: int = 0) -> None:
-        self.fail.add(ns)
+        self.failure_ns += ns
         self.failures[reason] += 1
 
 

@@ -51,7 +51,7 @@ async def test_waiting_requests_merge_in_powers_of_two_up_to_the_limit(bench):
         assert reply.ipu_cycles > 0
     stats = model.stats
     assert (stats.inference_count, stats.execution_count, stats.pending) == (15, 4, 0)
-    assert stats.success.count == stats.queue.count == stats.compute_infer.count == 15
+    assert stats.count == 15
     assert sorted(stats.batch_stats) == [1, 2, 4, 8]
 
 
@@ -84,7 +84,7 @@ async def test_a_bad_request_fails_alone(bench):
     assert isinstance(bad := replies.pop(2), InvalidInput)
     assert "index 7" in str(bad)
     assert [reply.outputs["y"].item() for reply in replies] == [10, 11, 12]
-    assert (model.stats.success.count, model.stats.failures) == (3, {"BACKEND": 1})
+    assert (model.stats.count, model.stats.failures) == (3, {"BACKEND": 1})
 
 
 async def test_a_model_that_mixes_rows_is_not_merged(bench):
