@@ -1,10 +1,12 @@
 """Cheaper spellings for parts of a codelet. Equal trees are one object, so a match is exact."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from itertools import permutations
 
+from engine.host.gelu import gelu
 from engine.passes.rewrite import Sweep, rewrite
 from simulator.dtypes import FLOAT32, DType
 from simulator.expr import operations as ops
@@ -12,10 +14,6 @@ from simulator.expr.tree import Apply, Cast, Const, Expr, rebuild
 from simulator.expr.types import infer_types
 from simulator.primitives.map import Map
 from simulator.program import Node, Program
-
-# erf(x / √2) is near tanh(x Q(x²)), where Q(s) = A s + B + C / (s + D + E / (s + F)). The fit is
-# minimax for the error of GELU, which is within 3e-7, and less in the tail where GELU is small.
-A, B, C, D, E, F = 0.0162343747, 1.32073253, -7.34091484, 3.56219085, 238.311244, 22.7435166
 
 
 def take_shortcuts(program: Program) -> Program:
@@ -42,21 +40,25 @@ def _shortened(codelet: Map, inputs: tuple[DType, ...]) -> Map:
 
 
 def _gelu(tree: Expr) -> Expr | None:
+    """The product of x, 0.5 and 1 + erf(x / √2), in any order."""
     if operands := _operands(tree, "gelu_erf"):
-        return _twice_normal_cdf(operands[0]) * operands[0] * 0.5
-    terms = _operands(tree, "add")
-    for one, other in (terms, terms[::-1]) if terms else ():
-        for scaled in _operands(other, "erf") if _number(one) == 1 else ():
-            for operation, root in (("divide", math.sqrt(2)), ("multiply", math.sqrt(0.5))):
-                factors = _operands(scaled, operation)
-                if factors and math.isclose(_number(factors[1]) or 0, root, rel_tol=2e-7):
-                    return _twice_normal_cdf(factors[0])
+        return gelu(operands[0])
+    for inner, outer in _either_way(tree, "multiply"):
+        for step, x, half in permutations((*_operands(inner, "multiply"), outer), 3):
+            if _number(half) == 0.5 and _is_twice_normal_cdf(step, x):
+                return gelu(x)
     return None
 
 
-def _twice_normal_cdf(x: Expr) -> Expr:
-    s = ops.square(x)
-    return ops.tanh((C / (E / (s + F) + s + D) + B + s * A) * x) + 1
+def _is_twice_normal_cdf(tree: Expr, x: Expr) -> bool:
+    return any(
+        _number(one) == 1
+        and _operands(scaled, operation)[:1] == (x,)
+        and math.isclose(_number(scaled.operands[1]) or 0, root, rel_tol=2e-7)
+        for one, other in _either_way(tree, "add")
+        for scaled in _operands(other, "erf")
+        for operation, root in (("divide", math.sqrt(2)), ("multiply", math.sqrt(0.5)))
+    )
 
 
 def _softmax(tree: Expr) -> Expr | None:
@@ -82,6 +84,10 @@ def _sum_of_squares(tree: Expr) -> Expr | None:
 
 def _operands(tree: Expr, operation: str) -> tuple[Expr, ...]:
     return tree.operands if isinstance(tree, Apply) and tree.operation == operation else ()
+
+
+def _either_way(tree: Expr, operation: str) -> Iterable[tuple[Expr, Expr]]:
+    return permutations(_operands(tree, operation), 2)
 
 
 def _first_operand(tree: Expr, depth: int) -> Expr:

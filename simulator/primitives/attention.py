@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from simulator.blas import has_small_kernels
 from simulator.dtypes import Array
 from simulator.kernels.blocks import BLOCK_ELEMENTS
 from simulator.kernels.panels import SMALL_PRODUCT
@@ -61,9 +62,8 @@ class Attention(HostOnly, TunedPrimitive):
             weights = scores
         weigh = self.codelet.bind(others, [weights], space)
         # BLAS packs transposed keys, where dense ones could take its kernel for small products.
-        copies = k.strides[-1] != k.itemsize and 64 <= q.shape[-2] <= SMALL_PRODUCT // (
-            depth * keys
-        )
+        is_small = has_small_kernels() and 64 <= q.shape[-2] <= SMALL_PRODUCT // (depth * keys)
+        copies = is_small and k.strides[-1] != k.itemsize
         dense = space.scratch(k.shape, k.dtype) if copies else None
 
         def kernel(q: Array, k: Array, v: Array, *rest: Array) -> None:

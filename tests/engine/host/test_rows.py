@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 
+from engine.host import gelu, shortcuts
 from engine.host.tune import tune
 from simulator.expr.tree import Apply, postorder
 from tests.support.host import device_program, host_steps, model_of, run_plan, weight
@@ -49,21 +50,43 @@ def test_a_look_alike_is_not_a_softmax():
     host_steps(model, inputs)
 
 
-SPELLED_GELU = "d = Div(x, root) e = Erf(d) s = Add(e, one) p = Mul(x, s) y = Mul(p, half)"
+STEP = "d = Div(x, root) e = Erf(d) s = Add(e, one) "
+SPELLED_GELU = STEP + "p = Mul(x, s) y = Mul(p, half)"
 
 
-@pytest.mark.parametrize("body", ["y = Gelu(x)", SPELLED_GELU])
-def test_gelu_is_within_its_bound(body):
-    x = np.float32([*np.linspace(-9, 9, 20001), -1e30, 1e30])
+@pytest.fixture(params=[True, False], ids=["tanh", "powers"])
+def gelu_bound(request, monkeypatch):
+    """Both spellings are right on any CPU."""
+    monkeypatch.setattr(gelu, "HAS_FAST_TANH", request.param)
+    shortcuts._shortened.cache_clear()
+    yield 4e-7 if request.param else 1e-6
+    shortcuts._shortened.cache_clear()
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = Gelu(x)",
+        SPELLED_GELU,
+        STEP + "h = Mul(half, x) y = Mul(h, s)",
+        STEP + "h = Mul(half, s) y = Mul(x, h)",
+    ],
+)
+def test_gelu_is_within_its_bound(body, gelu_bound):
+    x = np.float32([*np.linspace(-9, 9, 20001), -1e30, 1e30, 0, np.inf, np.nan])
     model = model_of(body, {"x": x}, root=np.float32(2**0.5), one=ONE, half=HALF)
     assert operations(model).isdisjoint({"erf", "gelu_erf"})
     [y] = run_plan(device_program(model), [x])
     exact = [v * math.erfc(-v / 2**0.5) / 2 for v in x.tolist()]
-    np.testing.assert_allclose(y, exact, rtol=2e-7, atol=4e-7)
+    np.testing.assert_allclose(y, exact, rtol=2e-7, atol=gelu_bound)
 
 
-def test_another_scale_is_not_gelu():
-    model = model_of(SPELLED_GELU, {"x": normal(9)}, root=np.float32(1.41), one=ONE, half=HALF)
+@pytest.mark.parametrize(
+    ("body", "root"),
+    [(SPELLED_GELU, 1.41), (STEP + "n = Neg(x) p = Mul(n, s) y = Mul(p, half)", 2**0.5)],
+)
+def test_a_look_alike_is_not_gelu(body, root):
+    model = model_of(body, {"x": normal(9)}, root=np.float32(root), one=ONE, half=HALF)
     assert "erf" in operations(model)
 
 
@@ -87,7 +110,9 @@ def attention(batch, queries, keys, heads, *, shared=False):
 
 @pytest.mark.parametrize("shared", [False, True])
 @pytest.mark.parametrize("sizes", [(1, 1, 9, 2), (3, 19, 19, 4), (2, 100, 90, 7), (1, 301, 500, 2)])
-def test_attention_in_pieces(sizes, shared):
+@pytest.mark.parametrize("kernels", ["panels", "no_panels"])
+def test_attention_in_pieces(request, kernels, sizes, shared):
+    request.getfixturevalue(kernels)
     inputs = attention(*sizes, shared=shared)
     model = model_of(ATTENTION.format("p"), inputs, half=HALF, zero=ZERO)
     assert host_steps(model, inputs, threads=(1, 2)) == ["Attention"]
