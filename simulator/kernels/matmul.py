@@ -5,9 +5,9 @@ from math import prod
 
 import numpy as np
 
-from simulator.blas import has_small_kernels
-from simulator.dtypes import FLOAT32, FLOAT64, Array, DType, is_integer, working_type
-from simulator.kernels.panels import bind_panels, bind_strips
+from simulator.dtypes import FLOAT64, Array, DType, is_integer, working_type
+from simulator.kernels.few_rows import bind_plain
+from simulator.kernels.panels import bind_panels
 from simulator.kernels.pieces import FLOPS_PER_NANOSECOND, WHOLE, Piece, bind_pieces, part_of
 from simulator.kernels.views import OnViews
 from simulator.primitive import Kernel
@@ -90,8 +90,4 @@ def bind_product(a: Array, b: Array, out: Array, space: Workspace) -> Kernel:
 
 
 def _bind_serial(a: Array, b: Array, out: Array, space: Workspace) -> Kernel:
-    if b.ndim == 3:
-        return bind_panels(a, b, out, space)
-    if b.dtype == FLOAT32 and b.flags.f_contiguous and a.flags.c_contiguous and has_small_kernels():
-        return bind_strips(a, b)
-    return np.matmul
+    return bind_panels(a, b, out, space) if b.ndim == 3 else bind_plain(a, b, out, space)

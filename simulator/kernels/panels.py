@@ -22,7 +22,6 @@ SLICE_DEPTHS = range(512, 127, -1)
 SHALLOW = 256  # a panel no deeper beats packing at any height
 MANY_ROWS = 512  # enough to repay putting the matrix together again, and packing it
 BLOCK_ELEMENTS = 64 << 10  # of partial sums, which are added while they are in cache
-SMALL_DOT_RESULTS = 1200  # the further limit on a small product whose weights are transposed
 
 
 def panel_width(depth: int, columns: int) -> int | None:
@@ -100,22 +99,6 @@ def _bind_unpacked(panels: Array, space: Workspace) -> Kernel:
     def kernel(a: Array, panels: Array, out: Array) -> None:
         as_panels[...] = panels
         np.matmul(a, matrix, out)
-
-    return kernel
-
-
-def bind_strips(a: Array, b: Array) -> Kernel:
-    """A transposed matrix needs no copy: every few of its columns are a panel already."""
-    rows, (depth, columns) = len(a), b.shape
-    width = min(SMALL_DOT_RESULTS // rows, SMALL_PRODUCT // (rows * depth)) // 4 * 4
-    if rows == 1 or not 12 <= width < columns:
-        return np.matmul
-    even = columns - columns % width
-
-    def kernel(a: Array, b: Array, out: Array) -> None:
-        strips = b[:, :even].reshape(depth, -1, width).swapaxes(0, 1)
-        np.matmul(a, strips, out[:, :even].reshape(rows, -1, width).swapaxes(0, 1))
-        np.matmul(a, b[:, even:], out[:, even:])
 
     return kernel
 

@@ -38,6 +38,15 @@ def test_no_panels_without_small_kernels(request):
     assert host_steps(model_of("y = MatMul(x, w)", inputs, w=weight(128, 64)), inputs) == ["MatMul"]
 
 
+@pytest.mark.parametrize("rows", [1, 2, 4, 7, 9, 33])
+@pytest.mark.parametrize("transposed", [0, 1])
+def test_few_rows_by_a_large_matrix_without_small_kernels(request, rows, transposed):
+    request.getfixturevalue("no_panels")
+    inputs = {"x": normal(rows, 300), "w": normal(*(300, 1003)[:: -1 if transposed else 1]) / 17}
+    model = model_of(f"y = Gemm<transB = {transposed}>(x, w)", inputs)
+    assert host_steps(model, inputs, threads=(1, 2)) == ["MatMul"]
+
+
 @pytest.mark.parametrize("tokens", [1, 7, 150])
 def test_a_tied_weight_is_not_copied(tokens):
     inputs = {"ids": np.arange(tokens)}
