@@ -169,17 +169,20 @@ def _bind_gathered(windows: Array, groups: int, w: Array, out: Array, space: Wor
 
 
 def _bind_depthwise(windows: Array, space: Workspace) -> Kernel:
-    """Each tap is a multiply and an add. The weights are repeated along a line to match it."""
+    """einsum multiplies and adds in one pass, along the longest run that its operands share."""
     rank, channels = windows.ndim // 2 - 1, windows.shape[-1]
     band, size = windows.shape[: rank + 1], windows.shape[rank + 1 : -1]
-    first, *others = [windows[..., *tap, :] for tap in np.ndindex(size)]
-    lines = space.scratch((prod(size), band[-1] if rank > 1 else 1, channels), windows.dtype)
-    term = space.scratch(first.shape, windows.dtype)
+    taps = np.moveaxis(windows, range(rank + 1, 2 * rank + 1), range(rank))
+    # Where a line's windows follow one another, the weights are repeated to match the whole line.
+    is_dense = rank > 1 and taps.strides[-2] == channels * taps.itemsize
+    outer, repeats = (band[:-1], band[-1]) if is_dense else (band, 1)
+    taps = taps.reshape(*size, *outer, -1, copy=False)
+    lines = space.scratch((prod(size), repeats, channels), windows.dtype)
+    weights, axes = lines.reshape(*size, -1), list(range(taps.ndim))
 
     def multiply(w: Array, out: Array) -> None:
         lines[...] = w[:, None]
-        np.multiply(first, lines[0], out)
-        for tap, line in zip(others, lines[1:], strict=True):
-            np.add(out, np.multiply(tap, line, term), out)
+        result = out.reshape(*outer, -1, copy=False)
+        np.einsum(taps, axes, weights, [*axes[:rank], axes[-1]], axes[rank:], out=result)
 
     return multiply
