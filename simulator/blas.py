@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
 
-from threadpoolctl import LibController, ThreadpoolController
+from threadpoolctl import LibController, OpenBLASController, ThreadpoolController
 
 Result = TypeVar("Result")
 
@@ -33,6 +33,8 @@ def on_one_thread(work: Callable[..., Result], *arguments: Any) -> Result:
     finally:
         for library, threads in limited:
             library.set_num_threads(threads)
+        if limited:
+            OpenBLASController.clear_controlling_thread()  # or no other thread could set a limit
 
 
 @cache

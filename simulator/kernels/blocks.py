@@ -30,16 +30,16 @@ def bind_codelet(
     codelet: Codelet, shape: Shape, operands: Sequence[Array], by_rows: bool, space: Workspace
 ) -> Kernel:
     """`operands` are the inputs and then the outputs. `by_rows` keeps the last axis whole."""
+    if prod(shape) < FILL_ELEMENTS and not by_rows:  # numpy's own broadcasting is quickest
+        registers, _ = _take_registers(codelet, shape, space)
+        function = codelet.function
+        return OnViews(function, lambda *arrays: (*arrays, *registers)) if registers else function
     walk = plan_walk(shape, tuple([(array.shape, array.strides) for array in operands]), by_rows)
     order, extents = walk.order, walk.operand_extents
     padded = [(1,) * (len(shape) - array.ndim) + array.shape for array in operands]
     permuted = order != tuple(range(len(shape)))
 
-    is_arranged = not permuted and extents == tuple([array.shape for array in operands])
-
     def arrange(arrays: Sequence[Array]) -> list[Array]:
-        if is_arranged:
-            return list(arrays)
         if permuted:
             arrays = [a.reshape(p).transpose(order) for a, p in zip(arrays, padded, strict=True)]
         return [array.reshape(own, copy=False) for array, own in zip(arrays, extents, strict=True)]
@@ -51,10 +51,8 @@ def bind_codelet(
     pieces = cut(walk.extents[: len(walk.extents) - by_rows], most, threads)
     if len(pieces) == 1:
         registers, fills = _take_registers(codelet, walk.extents, space)
-        function = partial(_filled, fills, codelet.function) if fills else codelet.function
-        if is_arranged and not registers:
-            return function
-        return OnViews(function, lambda *arrays: arrange(arrays) + registers)
+        whole = partial(_filled, fills, codelet.function) if fills else codelet.function
+        return OnViews(whole, lambda *arrays: arrange(arrays) + registers)
 
     def bind_share(share: slice) -> Kernel:
         walk_blocks = _bind_blocks(codelet, walk, operands, pieces[share], space)

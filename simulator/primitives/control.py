@@ -82,7 +82,8 @@ class Loop(TunedPrimitive):
         return types
 
     def bind(self, inputs: Sequence[Array], outputs: Sequence[Array], space: Workspace) -> Kernel:
-        body, counter = space.routine(self.body), self.body.inputs[0].type
+        body, counter = space.routine(self.body), self.body.inputs[0]
+        dtype, rank = counter.dtype, counter.ndim
         count, changing = len(inputs) - 1, 1 + self.carried
 
         def kernel(limit: Array, *arrays: Array) -> None:
@@ -93,7 +94,7 @@ class Loop(TunedPrimitive):
             for trip in range(limit.item()):
                 if not state[0]:
                     break
-                results = body([np.full(counter.shape, trip, counter.dtype), *state, *fixed])
+                results = body([np.array(trip, dtype, ndmin=rank), *state, *fixed])
                 state = results[:changing]
                 for stack, row in zip(stacks, results[changing:], strict=True):
                     stack[trip, ...] = row

@@ -22,6 +22,7 @@ from simulator.work import HostWork, Work
 
 WALKS_AT_ONCE = 32 << 10  # their positions stay in cache
 LEVELS_BETWEEN_SWEEPS = 3  # a sweep drops the walks that have reached a leaf
+FEW_WALKS, DEEP = 512, 16  # so few do not repay a sweep until they are so deep
 
 
 class Test(IntEnum):
@@ -106,14 +107,15 @@ class Forest:
         values = table.ravel()
         ends: Array = self.roots.repeat(len(x), 1)
         at, walks = ends.ravel(), np.arange(ends.size)
-        starts = np.tile(np.arange(0, table.size, table.shape[1]), len(ends))
+        starts = np.arange(0, table.size, table.shape[1])[None].repeat(len(ends), 0).ravel()
+        first_sweep = LEVELS_BETWEEN_SWEEPS if ends.size > FEW_WALKS else DEEP
         for level in range(1, self.depth + 1):
             # The tables have been checked, and "clip" is much the fastest mode.
             cells = self.columns.take(at, mode="clip")
             cells += starts
             passed = values.take(cells, mode="clip") > self.thresholds.take(at, mode="clip")
             before, at = at, self.children.take(np.add(at, passed, cells), mode="clip")
-            if level % LEVELS_BETWEEN_SWEEPS == 0 and level > LEVELS_BETWEEN_SWEEPS:
+            if level % LEVELS_BETWEEN_SWEEPS == 0 and level > first_sweep:
                 ends.ravel()[walks] = at
                 moving = (at != before).nonzero()[0]
                 at, walks, starts = (own.take(moving, mode="clip") for own in (at, walks, starts))

@@ -3,9 +3,11 @@
 import threading
 import tracemalloc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from engine.host.plan import HostPlan
 from simulator import Device
@@ -87,12 +89,23 @@ def test_a_warm_run_allocates_little_besides_its_outputs():
     body = """c = Conv(x, w) g = Gelu(c) s = Softmax(g) less = Less(s, c) z = Where(less, s, g)
               t = Transpose<perm = [0, 1, 3, 2]>(z) a = MatMul(z, t) y = GlobalAveragePool(a)"""
     plan = HostPlan(device_program(model_of(body, {"x": x}, w=weight(32, 32, 3, 3))), Device())
-    plan.run([x])
+    plan.device.in_turn(plan.run, [x])
     tracemalloc.start()
-    plan.run([x])
+    plan.device.in_turn(plan.run, [x])
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < x.nbytes / 4
+
+
+def test_a_turn_has_one_blas_thread_on_any_thread_and_gives_the_rest_back():
+    def blas_threads():
+        return [found["num_threads"] for found in threadpool_info() if found["user_api"] == "blas"]
+
+    device = Device()
+    with threadpool_limits(2, "blas"):
+        assert (device.in_turn(blas_threads), blas_threads()) == ([1], [2])
+        with ThreadPoolExecutor(1) as other:
+            assert other.submit(device.in_turn, blas_threads).result() == [1]
 
 
 def test_a_fault_in_another_thread_reaches_the_caller():
