@@ -13,6 +13,7 @@ from simulator.workspace import Workspace
 SMALL_DOT_RESULTS = 1200  # the further limit on a small product whose weights are transposed
 FEW_ROWS, LARGE_MATRIX = 32, 128 << 10
 ROWS_AT_ONCE = 4  # in the packing kernels, where a remainder of two or three costs more than four
+MOST_PADDED_ROWS = 128  # beyond which the copies cost what the padding saves
 PACKED_STRIP = 64  # columns, whose packed copy stays in cache
 
 
@@ -24,10 +25,10 @@ def bind_plain(a: Array, b: Array, out: Array, space: Workspace) -> Kernel:
         width = min(SMALL_DOT_RESULTS // rows, SMALL_PRODUCT // (rows * depth)) // 4 * 4
         suits = b.flags.f_contiguous and 12 <= width < columns
         return partial(_in_strips, width) if suits else np.matmul
-    if rows > FEW_ROWS or b.size < LARGE_MATRIX:
+    if rows > MOST_PADDED_ROWS or b.size < LARGE_MATRIX:
         return np.matmul
-    is_transposed = b.strides[0] == b.itemsize and columns > PACKED_STRIP
-    multiply: Kernel = partial(_in_strips, PACKED_STRIP) if is_transposed else np.matmul
+    has_strips = rows <= FEW_ROWS and b.strides[0] == b.itemsize and columns > PACKED_STRIP
+    multiply: Kernel = partial(_in_strips, PACKED_STRIP) if has_strips else np.matmul
     if rows % ROWS_AT_ONCE < 2:
         return multiply
     even_rows = rows + -rows % ROWS_AT_ONCE

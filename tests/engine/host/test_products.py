@@ -38,7 +38,7 @@ def test_no_panels_without_small_kernels(request):
     assert host_steps(model_of("y = MatMul(x, w)", inputs, w=weight(128, 64)), inputs) == ["MatMul"]
 
 
-@pytest.mark.parametrize("rows", [1, 2, 4, 7, 9, 33])
+@pytest.mark.parametrize("rows", [1, 2, 4, 7, 9, 35, 131])
 @pytest.mark.parametrize("transposed", [0, 1])
 def test_few_rows_by_a_large_matrix_without_small_kernels(request, rows, transposed):
     request.getfixturevalue("no_panels")
