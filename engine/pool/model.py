@@ -23,7 +23,7 @@ from engine.signature import Signature
 log = logging.getLogger("ipuserve.pool")
 
 MAX_KINDS = 4096  # that are remembered
-RARE_GROUP_PATIENCE = 8
+RARE_GROUP_PATIENCE = 32  # about as many merged pairs as repay a proof and a compile
 _ids = itertools.count()
 
 
@@ -132,7 +132,7 @@ class PooledModel:
 
     def _is_rare(self, group: list[Request]) -> bool:
         """A chance pair in a queue of many shapes repays its compile only if it keeps coming."""
-        if not 1 < len(group) < min(4, len(self.queue) / 4):
+        if not 1 < len(group) < min(4, len(self.queue) / 2):
             return False
         if len(self._sightings) >= MAX_KINDS:
             self._sightings.clear()

@@ -69,8 +69,8 @@ async def test_only_requests_of_one_shape_merge_and_each_gets_its_own_outputs(be
 async def test_a_chance_pair_among_many_shapes_merges_once_it_has_proved_common(bench):
     model = await bench.load()
     requests = [rows(width=width) for width in (1, *range(1, 10))]
-    merged = [sizes(await burst(bench, model, requests))[0] for _ in range(9)]
-    assert merged == [1] * 7 + [2] * 2
+    merged = [sizes(await burst(bench, model, requests))[0] for _ in range(33)]
+    assert merged == [1] * 31 + [2] * 2
 
 
 async def test_a_request_over_the_batch_limit_and_an_empty_one_are_served(bench):
