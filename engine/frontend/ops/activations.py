@@ -11,7 +11,7 @@ from simulator.expr import operations as ops
 from simulator.expr.tree import Expr
 
 
-def _elu(x: Expr, alpha: float) -> Expr:
+def _elu(x: Expr, alpha: float = 1.0) -> Expr:
     return ops.relu(x) + ops.expm1(ops.minimum(x, 0)) * alpha
 
 
@@ -20,8 +20,40 @@ def _gelu_tanh(x: Expr) -> Expr:
     return (ops.tanh((ops.square(x) * (0.044715 * slope) + slope) * x) + 1) * x * 0.5
 
 
+def _hard_sigmoid(x: Expr, alpha: float = 0.2, beta: float = 0.5) -> Expr:
+    return ops.clamp(x * alpha + beta, 0, 1)
+
+
+def _leaky_relu(x: Expr, alpha: Expr | float = 0.01) -> Expr:
+    return ops.relu(x) + ops.minimum(x, 0) * alpha
+
+
 def _softplus(x: Expr) -> Expr:
     return ops.relu(x) + ops.log1p(ops.exp(-abs(x)))
+
+
+def _softsign(x: Expr) -> Expr:
+    return x / (abs(x) + 1)
+
+
+def _thresholded_relu(x: Expr, alpha: float = 1.0) -> Expr:
+    return ops.select(x, 0, x > alpha)
+
+
+# Those that a recurrent or a fused operator may name in an attribute.
+ACTIVATIONS: dict[str, Callable[..., Expr]] = {
+    "affine": lambda x, alpha=1.0, beta=0.0: x * alpha + beta,
+    "elu": _elu,
+    "hardsigmoid": _hard_sigmoid,
+    "leakyrelu": _leaky_relu,
+    "relu": ops.relu,
+    "scaledtanh": lambda x, alpha=1.0, beta=1.0: ops.tanh(x * beta) * alpha,
+    "sigmoid": ops.sigmoid,
+    "softplus": _softplus,
+    "softsign": _softsign,
+    "tanh": ops.tanh,
+    "thresholdedrelu": _thresholded_relu,
+}
 
 
 @operator("Celu")
@@ -31,7 +63,7 @@ def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
 
 @operator("Elu")
 def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return apply(lambda x: _elu(x, alpha), x)
+    return apply(_elu, x, alpha)
 
 
 @operator("Gelu")
@@ -42,19 +74,19 @@ def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
 
 @operator("HardSigmoid")
 def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
-    return apply(lambda x: ops.clamp(x * alpha + beta, 0, 1), x)
+    return apply(_hard_sigmoid, x, alpha, beta)
 
 
 @operator("HardSwish")
 def hard_swish(x: Tensor) -> Tensor:
-    return apply(lambda x: ops.clamp(x * (1 / 6) + 0.5, 0, 1) * x, x)
+    return apply(lambda x: _hard_sigmoid(x, 1 / 6, 0.5) * x, x)
 
 
 @operator("LeakyRelu")
 def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
     if 0 < alpha <= 1:
         return apply(lambda x: ops.maximum(x * alpha, x), x)
-    return apply(lambda x: ops.relu(x) + ops.minimum(x, 0) * alpha, x)
+    return apply(_leaky_relu, x, alpha)
 
 
 @operator("Mish")
@@ -64,7 +96,7 @@ def mish(x: Tensor) -> Tensor:
 
 @operator("PRelu")
 def parametric_relu(x: Tensor, slope: Tensor) -> Tensor:
-    return apply(lambda x, slope: ops.relu(x) + ops.minimum(x, 0) * slope, x, slope)
+    return apply(_leaky_relu, x, slope)
 
 
 @operator("Selu")
@@ -87,7 +119,7 @@ def softplus(x: Tensor) -> Tensor:
 
 @operator("Softsign")
 def softsign(x: Tensor) -> Tensor:
-    return apply(lambda x: x / (abs(x) + 1), x)
+    return apply(_softsign, x)
 
 
 @operator("Swish")
@@ -97,4 +129,4 @@ def swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
 
 @operator("ThresholdedRelu")
 def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return apply(lambda x: ops.select(x, 0, x > alpha), x)
+    return apply(_thresholded_relu, x, alpha)

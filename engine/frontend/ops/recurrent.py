@@ -6,6 +6,7 @@ from inspect import signature
 from typing import Any
 
 from engine.frontend.attributes import forwards_attributes
+from engine.frontend.ops.activations import ACTIVATIONS
 from engine.frontend.ops.indexing import gather_elements, reverse_sequence
 from engine.frontend.registry import chosen, operator
 from engine.frontend.tensor import Tensor, apply, concatenate, emit, iota
@@ -21,19 +22,6 @@ from simulator.primitives.recurrence import (
 )
 from simulator.primitives.relayout import Relayout
 
-ACTIVATIONS: dict[str, Callable[..., Expr]] = {
-    "affine": lambda x, alpha=1.0, beta=0.0: x * alpha + beta,
-    "elu": lambda x, alpha=1.0: ops.relu(x) + ops.expm1(ops.minimum(x, 0)) * alpha,
-    "hardsigmoid": lambda x, alpha=0.2, beta=0.5: ops.clamp(x * alpha + beta, 0, 1),
-    "leakyrelu": lambda x, alpha=0.01: ops.relu(x) + ops.minimum(x, 0) * alpha,
-    "relu": ops.relu,
-    "scaledtanh": lambda x, alpha=1.0, beta=1.0: ops.tanh(x * beta) * alpha,
-    "sigmoid": ops.sigmoid,
-    "softplus": lambda x: ops.relu(x) + ops.log1p(ops.exp(-abs(x))),
-    "softsign": lambda x: x / (abs(x) + 1),
-    "tanh": ops.tanh,
-    "thresholdedrelu": lambda x, alpha=1.0: ops.select(x, 0, x > alpha),
-}
 X = Placeholder(1)
 BACKWARD = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 

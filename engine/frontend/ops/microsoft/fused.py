@@ -5,11 +5,10 @@ from functools import partial
 from typing import Any
 
 from engine.frontend.attributes import forwards_attributes
-from engine.frontend.ops.activations import gelu, swish
+from engine.frontend.ops.activations import ACTIVATIONS, gelu, swish
 from engine.frontend.ops.convolution import conv
 from engine.frontend.ops.linear import gemm, matmul, transposed
 from engine.frontend.ops.normalization import layer_norm, rms_norm
-from engine.frontend.ops.recurrent import ACTIVATIONS
 from engine.frontend.registry import chosen, operator
 from engine.frontend.tensor import Tensor, apply, iota
 from simulator.dtypes import INT32
