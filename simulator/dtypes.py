@@ -1,5 +1,6 @@
 """Element types: numpy's own, ml_dtypes' narrow ones, and `object` for strings."""
 
+import re
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -34,6 +35,13 @@ def is_float(dtype: DType) -> bool:
 
 def is_integer(dtype: DType) -> bool:
     return kind(dtype) in "iu"
+
+
+@cache
+def bit_width(dtype: DType) -> int:
+    """Not always eight times `itemsize`: in memory, a narrower type still takes a whole byte."""
+    named = re.search(r"\d+", dtype.name)
+    return int(named[0]) if named else 8 * dtype.itemsize
 
 
 @cache

@@ -5,10 +5,9 @@ are given back, so that a model costs its size once and not twice.
 """
 
 import mmap
-import re
 import tempfile
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import partial
 from math import prod
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -19,7 +18,7 @@ from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 from engine.errors import InvalidModel
 from engine.limits import Limits
 from simulator.constant import SMALL_BYTES, Constant
-from simulator.dtypes import Array, DType
+from simulator.dtypes import Array, bit_width
 from simulator.program import TensorType
 
 Stored = TensorProto | SparseTensorProto
@@ -161,14 +160,8 @@ def read_tensor(tensor: TensorProto) -> Array:
 
 
 def _stored_bytes(type: TensorType) -> int:
-    return -(-prod(type.shape) * _stored_bits(type.dtype) // 8)
-
-
-@cache
-def _stored_bits(dtype: DType) -> int:
-    """Types of under a byte are packed in a file, and take a byte each in memory."""
-    narrow = re.match(r"(?:u?int|float)([246])(?:_|$)", dtype.name)
-    return int(narrow[1]) if narrow else 8 * dtype.itemsize
+    """Types of under a byte are packed in a file."""
+    return -(-prod(type.shape) * bit_width(type.dtype) // 8)
 
 
 def _mapped(pages: mmap.mmap, offset: int, type: TensorType) -> Constant:

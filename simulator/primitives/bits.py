@@ -1,10 +1,9 @@
 """Reading the bits of one type as another."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from simulator.dtypes import Array, DType
+from simulator.dtypes import Array, DType, bit_width
 from simulator.errors import DeviceError
 from simulator.primitive import Primitive
 from simulator.program import Node, TensorType, Value
@@ -18,7 +17,7 @@ class BitCast(Primitive):
 
     def infer(self, inputs: Sequence[Value]) -> list[TensorType]:
         [x] = inputs
-        if x.dtype.hasobject or self.dtype.hasobject or _bits(x.dtype) != _bits(self.dtype):
+        if x.dtype.hasobject or self.dtype.hasobject or bit_width(x.dtype) != bit_width(self.dtype):
             raise DeviceError(f"cannot read {x.dtype} as {self.dtype}: their widths differ")
         return [TensorType(x.shape, self.dtype)]
 
@@ -30,9 +29,3 @@ class BitCast(Primitive):
 
     def rows(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
         return list(labels)
-
-
-def _bits(dtype: DType) -> int:
-    """On the host, types narrower than a byte still take a whole one."""
-    named = re.search(r"\d+", dtype.name)
-    return int(named[0]) if named else 8 * dtype.itemsize

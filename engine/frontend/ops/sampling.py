@@ -14,6 +14,7 @@ from simulator.errors import DeviceError
 from simulator.expr import operations as ops
 from simulator.expr.tree import Cast, Expr
 from simulator.primitives.points import ByCoordinates, Pick
+from simulator.window import channels_last
 
 CUBIC = -0.75
 Weight = Callable[[Expr], Expr]
@@ -109,7 +110,7 @@ def grid_sample(
         at = (points.slice(2, axis, axis + 1) + 1) * ((extent - 1) / 2 + edge) - edge
         at = apply(ops.nearby_int, at) if weights is NEAREST else at
         axes.append(_taps(at, extent, weights, padding_mode, edge))
-    y = _sampled(wide.transpose((0, *range(2, x.ndim), 1)), axes).astype(x.dtype)
+    y = _sampled(wide.transpose(channels_last(x.ndim)), axes).astype(x.dtype)
     return y.swapaxes(1, 2).reshape((batch, channels, *grid.shape[1:-1]))
 
 
