@@ -24,8 +24,9 @@ import onnx
 import onnxruntime
 from tritonclient import http
 
-from benchmarks.zoo import error_of, infer, read_case, standard_for, upload
+from benchmarks.zoo import error_of, infer, peer_session, read_case, standard_for, upload
 from engine import CompileOptions, InferenceSession
+from engine.pool.host import resident_bytes
 from simulator import Device
 from simulator.blas import kernel_name
 from tests.support.models import normal, parse
@@ -87,9 +88,7 @@ def blas_share(device, run):
 
 def compare(name, path, cases, seconds):
     """Prints a row for each pair of inputs and target. Returns whether all outputs agreed."""
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
-    peer, device = onnxruntime.InferenceSession(path, options), Device()
+    peer, device = peer_session(path), Device()
     session, (measure, tolerance) = session_on(device, path), standard_for(path)
     all_agree = True
     for inputs, target in cases:
@@ -168,13 +167,12 @@ def serve_new_shapes(folder):
             extra.append(milliseconds(request) - milliseconds(request))
         client.close()
         [device] = server.get("/v2/devices")["devices"]
-        status = Path(f"/proc/{device['pid']}/status").read_text()
+        resident_mb = resident_bytes(device["pid"]) / 1e6
     p50, p99 = np.percentile(extra[1:], [50, 99])  # the very first also prepares the weights
     print(
         f"A new shape of {folder.name}: {p50:.0f} ms more than a warm one, p99 {p99:.0f} ms "
         f"(at most {NEW_SHAPE_TARGET_MS}): {verdict(p50 <= NEW_SHAPE_TARGET_MS)}"
     )
-    resident_mb = int(re.search(r"VmRSS:\s*(\d+)", status)[1]) * 1024 / 1e6
     limit_mb = 150 + 1.5 * (folder / "model.onnx").stat().st_size / 1e6
     print(
         f"The worker after {len(shapes)} shapes: {resident_mb:.0f} MB resident "

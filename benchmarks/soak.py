@@ -24,11 +24,12 @@ import httpx
 import numpy as np
 import onnx
 from tritonclient import http
-from tritonclient.utils import InferenceServerException, np_to_triton_dtype
+from tritonclient.utils import InferenceServerException
 
 from benchmarks.serving import servers
 from engine.pool.host import resident_bytes
 from tests.support.models import assert_close, normal, oracle, parse
+from tests.support.triton_client import tensors
 
 CLIENTS = 8
 MAX_GROWTH = 0.10
@@ -79,12 +80,8 @@ class Soak:
             self.counts[what] += 1
 
     def check(self, client, name, inputs, expected):
-        tensors = [
-            http.InferInput(key, x.shape, np_to_triton_dtype(x.dtype)).set_data_from_numpy(x)
-            for key, x in inputs.items()
-        ]
         try:
-            reply = client.infer(name, tensors)
+            reply = client.infer(name, tensors(inputs))
             scale = int(reply.get_response()["model_version"]) if name == "swapped" else 1
             for key, y in expected.items():
                 assert_close(reply.as_numpy(key), scale * y)

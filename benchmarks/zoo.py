@@ -27,9 +27,10 @@ import numpy as np
 import onnx
 import onnxruntime
 from tritonclient import http
-from tritonclient.utils import InferenceServerException, np_to_triton_dtype
+from tritonclient.utils import InferenceServerException
 
 from tests.support.server import Server
+from tests.support.triton_client import tensors
 
 QUANTISED = re.compile("Quantize|QLinear|Integer")
 HALVES = {onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16}
@@ -86,11 +87,13 @@ def upload(server, folder):
 
 
 def infer(client, inputs):
-    tensors = [
-        http.InferInput(name, list(x.shape), np_to_triton_dtype(x.dtype)).set_data_from_numpy(x)
-        for name, x in inputs.items()
-    ]
-    return client.infer("model", tensors)
+    return client.infer("model", tensors(inputs))
+
+
+def peer_session(path):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    return onnxruntime.InferenceSession(path, options)
 
 
 def median_ms(server, client, peer, inputs, repeats):
@@ -120,9 +123,7 @@ def peak_mb(server):
 def check(folder, server, client, repeats):
     """Prints a row for each case, and returns whether all were right."""
     measure, tolerance = standard_for(folder / "model.onnx")
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
-    peer = onnxruntime.InferenceSession(folder / "model.onnx", options)
+    peer = peer_session(folder / "model.onnx")
     verdicts, start = [], time.perf_counter()
     upload(server, folder)
     for case in sorted(folder.glob("*.npz")):

@@ -18,9 +18,9 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 from tritonclient import http
-from tritonclient.utils import np_to_triton_dtype
 
 from benchmarks.serving import servers
+from tests.support.triton_client import tensors
 
 ADD = """<ir_version: 10, opset_import: ["": 20]>
     add (float[2] a, float[2] b) => (float[2] sum) { sum = Add(a, b) }"""
@@ -64,14 +64,11 @@ def loads(zoo):
     }
 
 
-def client_arguments(load, tensors, name):
-    inputs = []
-    for key, x in tensors.items():
-        if name == BATCHING_PEER and load.model == "add":  # Triton batches along an axis of its own
-            x = x[None]
-        tensor = http.InferInput(key, x.shape, np_to_triton_dtype(x.dtype))
-        inputs.append(tensor.set_data_from_numpy(x, binary_data=load.binary))
-    return {"inputs": inputs, "outputs": [http.InferRequestedOutput(load.output, load.binary)]}
+def client_arguments(load, arrays, name):
+    if name == BATCHING_PEER and load.model == "add":  # Triton batches along an axis of its own
+        arrays = {key: x[None] for key, x in arrays.items()}
+    outputs = [http.InferRequestedOutput(load.output, load.binary)]
+    return {"inputs": tensors(arrays, load.binary), "outputs": outputs}
 
 
 def answer(load, name, server):
@@ -82,8 +79,8 @@ def answer(load, name, server):
 
 def write_requests(load, name, server, folder):
     files = []
-    for number, tensors in enumerate(load.requests):
-        arguments = client_arguments(load, tensors, name)
+    for number, arrays in enumerate(load.requests):
+        arguments = client_arguments(load, arrays, name)
         body, json_bytes = http.InferenceServerClient.generate_request_body(**arguments)
         head = [
             f"POST /v2/models/{load.model}/infer HTTP/1.1",

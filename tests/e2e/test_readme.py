@@ -11,6 +11,7 @@ import tritonclient.http as triton
 
 from tests.support.models import assert_close, oracle
 from tests.support.server import ENVIRONMENT, ROOT, Server
+from tests.support.triton_client import tensors
 
 pytestmark = pytest.mark.models
 
@@ -58,11 +59,8 @@ def test_minilm_agrees_with_onnxruntime(server, folder, lengths):
     mask = (np.arange(max(lengths)) < np.array(lengths)[:, None]).astype(np.int64)
     ids = np.random.default_rng(lengths).integers(1000, 20000, mask.shape) * mask
     feed = {"input_ids": ids, "attention_mask": mask, "token_type_ids": mask * 0}
-    inputs = [
-        triton.InferInput(n, x.shape, "INT64").set_data_from_numpy(x) for n, x in feed.items()
-    ]
     with triton.InferenceServerClient(server.address) as client:
-        result = client.infer("minilm", inputs)
+        result = client.infer("minilm", tensors(feed))
     expected = oracle(onnx.load(folder / "minilm.onnx"), feed)["last_hidden_state"]
     assert_close(result.as_numpy("last_hidden_state"), expected)
     assert result.get_response()["parameters"]["ipu_cycles"] > 0

@@ -11,10 +11,11 @@ import tritonclient.http.aio
 from onnx import TensorProto, helper
 from tritonclient.utils import InferenceServerException
 
-from engine.datatypes import DTYPES, datatype_name
+from engine.datatypes import DTYPES
 from tests.support.models import assert_close, oracle, parse
 from tests.support.networks import tokens, transformer
 from tests.support.serving import ADD_INPUTS, HOLDING, ROW, times
+from tests.support.triton_client import tensors
 
 
 class Blocking:
@@ -42,13 +43,6 @@ def client(request, server):
         client = triton.InferenceServerClient(address) if is_sync else Blocking(runner, address)
         yield client
         client.close()
-
-
-def tensors(arrays, binary=True):
-    return [
-        triton.InferInput(name, x.shape, datatype_name(x.dtype)).set_data_from_numpy(x, binary)
-        for name, x in arrays.items()
-    ]
 
 
 def test_health_and_metadata(client):

@@ -1,8 +1,8 @@
 import pytest
 
+from tests.support.compiled import compiled
 from tests.support.models import assert_agrees, normal
 from tests.support.networks import cnn, tokens, transformer
-from tests.support.programs import compiled
 
 
 @pytest.mark.parametrize("lengths", [(1,), (8,), (19, 12, 5), (40, 0)])

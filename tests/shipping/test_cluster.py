@@ -3,13 +3,13 @@
 import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import httpx
 import pytest
 
 from tests.support.models import parse
+from tests.support.server import wait_until
 
 pytestmark = [pytest.mark.cluster, pytest.mark.filterwarnings("ignore")]
 
@@ -45,13 +45,6 @@ def scaled_by(factor):
     return parse(f"(float[2] x) => (float[2] y) {{ {constant} y = Mul(x, k) }}").SerializeToString()
 
 
-def until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.2)
-
-
 def test_replicas_share_the_repository_and_outlive_each_other(cluster):
     admin = {"Authorization": "Bearer secret"}
     with httpx.Client(base_url="http://127.0.0.1:8000/v2", timeout=60) as client:
@@ -69,7 +62,7 @@ def test_replicas_share_the_repository_and_outlive_each_other(cluster):
             devices = [d for r in replies if r.is_success for d in r.json()["devices"]]
             return {device["pid"]: device["cache_hits"] for device in devices}
 
-        until(lambda: len(runs_by_device()) == 2)
+        wait_until(lambda: len(runs_by_device()) == 2, 120)
         assert client.put("/models/m", content=scaled_by(2)).status_code in (401, 403)
         assert client.put("/models/m", content=scaled_by(2), headers=admin).status_code == 201
         assert answers("/models/m/infer") == {(2, 4)}
@@ -85,5 +78,5 @@ def test_replicas_share_the_repository_and_outlive_each_other(cluster):
 
         [second] = cluster.worker_nodes
         cluster.remove_node(second, allow_graceful=False)
-        until(lambda: answers("/models/m/infer") == {(2, 4)})
+        wait_until(lambda: answers("/models/m/infer") == {(2, 4)}, 120)
         assert len(runs_by_device()) == 1

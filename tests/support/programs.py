@@ -2,19 +2,12 @@
 
 import numpy as np
 
-from engine import CompileOptions
-from engine.frontend.load import load_model
 from engine.passes.pipeline import everywhere
 from engine.passes.rewrite import drop_dead_code
-from engine.runtime.compiled import CompiledModel
-from simulator import Device
 from simulator.verify import verify
 from simulator.workspace import interpret
+from tests.support.compiled import compiled
 from tests.support.models import assert_close, normal
-
-
-def compiled(model, **options):
-    return CompiledModel(load_model(model), Device(), CompileOptions(**options))
 
 
 def traced(model):

@@ -1,11 +1,11 @@
 """Models for tests of the pool, and the means to hold up a server's one device."""
 
 import os
-import re
 import signal
 from contextlib import contextmanager
 
 from tests.support.server import wait_until
+from tests.support.serving import waiting
 
 # Its time is the caller's to choose: ENDLESS trips hang a worker.
 COUNT = """(int64 trips) => (float total) {
@@ -35,5 +35,4 @@ def wait_for_busy(server):
 
 
 def wait_for_queue(server, model, length):
-    gauge = re.compile(rf'nv_inference_pending_request_count{{model="{model}".*}} (\d+)')
-    wait_until(lambda: int(gauge.search(server.http.get("/metrics").text)[1]) == length)
+    wait_until(lambda: waiting(server, model) == length)

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from engine.host.tune import tune
+from tests.support.compiled import compiled
 from tests.support.host import device_program, host_steps, model_of, weight
 from tests.support.models import normal, parse
-from tests.support.programs import compiled
 
 pytestmark = pytest.mark.usefixtures("panels")
 

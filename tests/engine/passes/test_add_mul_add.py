@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from tests.support.add_mul_add import CASES, Case
+from tests.support.compiled import compiled
 from tests.support.models import assert_agrees
-from tests.support.programs import compiled
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

@@ -7,8 +7,9 @@ from engine.passes.duplicates import merge_duplicates
 from engine.passes.no_ops import drop_no_ops
 from engine.passes.rewrite import drop_dead_code
 from engine.passes.views import merge_views
+from tests.support.compiled import compiled
 from tests.support.models import normal, parse
-from tests.support.programs import checked, compiled, steps, traced
+from tests.support.programs import checked, steps, traced
 
 
 def test_shape_arithmetic_folds_as_it_is_traced():
