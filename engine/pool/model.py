@@ -23,7 +23,7 @@ from engine.signature import Signature
 log = logging.getLogger("ipuserve.pool")
 
 MAX_KINDS = 4096  # that are remembered
-RARE_GROUP_PATIENCE = 32  # about as many merged pairs as repay a proof and a compile
+RARE_GROUP_PATIENCE = 32  # a guess at how many merged pairs repay a proof and a compile
 _ids = itertools.count()
 
 

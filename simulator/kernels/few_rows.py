@@ -13,7 +13,7 @@ from simulator.workspace import Workspace
 SMALL_DOT_RESULTS = 1200  # the further limit on a small product whose weights are transposed
 FEW_ROWS, LARGE_MATRIX = 32, 128 << 10
 ROWS_AT_ONCE = 4  # in the packing kernels, where a remainder of two or three costs more than four
-MOST_PADDED_ROWS = 128  # beyond which the copies cost what the padding saves
+MOST_PADDED_ROWS = 128  # beyond which the saving is small beside the product
 PACKED_STRIP = 64  # columns, whose packed copy stays in cache
 
 
