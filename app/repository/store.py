@@ -91,9 +91,10 @@ class Store:
             raise Conflict(settings.over_limit("max_versions", "one more version") + "; delete one")
         if settings.max_repository_bytes:
             size = 0
-            for path in self.root.rglob("*"):
-                with suppress(FileNotFoundError):  # another upload has moved on
-                    size += path.stat().st_size if path.is_file() else 0
+            for folder, _, files in os.walk(self.root):  # rglob raises if a folder goes meanwhile
+                for path in (Path(folder, file) for file in files):
+                    with suppress(FileNotFoundError):  # another upload has moved on
+                        size += path.stat().st_size if path.is_file() else 0
             if size > settings.max_repository_bytes:
                 subject = f"the repository, at {size:,} bytes,"
                 raise Conflict(settings.over_limit("max_repository_bytes", subject))
@@ -210,8 +211,9 @@ class Store:
 
 def version_numbers(folder: Path) -> list[str]:
     """Oldest first."""
-    found = (path.name for path in folder.glob("*/") if VERSION.fullmatch(path.name))
-    return sorted(found, key=int)
+    for _, folders, _ in os.walk(folder):  # which gives nothing if the model has just gone
+        return sorted(filter(VERSION.fullmatch, folders), key=int)
+    return []
 
 
 def seal(staged: Path, options: CompileOptions) -> VersionRecord:

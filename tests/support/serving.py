@@ -1,5 +1,6 @@
 """Models and folders for tests of the server."""
 
+import os
 import socket
 
 import numpy as np
@@ -32,7 +33,12 @@ def lay_out(folder, files):
 
 
 def listing(folder):
-    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*"))
+    """Unlike `rglob`, this survives the server removing a folder meanwhile."""
+    return sorted(
+        os.path.relpath(f"{parent}/{name}", folder)
+        for parent, folders, files in os.walk(folder)
+        for name in folders + files
+    )
 
 
 def start_request(server, line, body, length=None, key="none"):
