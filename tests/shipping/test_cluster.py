@@ -78,5 +78,7 @@ def test_replicas_share_the_repository_and_outlive_each_other(cluster):
 
         [second] = cluster.worker_nodes
         cluster.remove_node(second, allow_graceful=False)
+        # A replica outlives its node for a moment, and its answers would prove nothing.
+        wait_until(lambda: len(runs_by_device()) == 1, 120)
         wait_until(lambda: answers("/models/m/infer") == {(2, 4)}, 120)
         assert len(runs_by_device()) == 1
