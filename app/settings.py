@@ -9,7 +9,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from engine.limits import Limits
 from engine.pool import PoolSettings
-from simulator.target import TARGETS
+from simulator.chip.target import TARGETS
 
 MIB, GIB = 1 << 20, 1 << 30
 _POOL = PoolSettings()

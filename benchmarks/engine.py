@@ -28,7 +28,7 @@ from benchmarks.zoo import error_of, infer, peer_session, read_case, standard_fo
 from engine import CompileOptions, InferenceSession
 from engine.pool.host import resident_bytes
 from simulator import Device
-from simulator.blas import kernel_name
+from simulator.kernels.blas import kernel_name
 from tests.support.models import normal, parse
 from tests.support.server import Server
 

@@ -9,10 +9,10 @@ from engine.passes.fuse import fuse_maps
 from engine.passes.pipeline import PASSES, Pass, PassEffect, everywhere, run_passes
 from engine.passes.precision import halve_precision
 from engine.passes.recompute import recompute_marked, recompute_to_fit
-from simulator.program import Program
-from simulator.target import Target
-from simulator.tiles.estimate import Estimate
-from simulator.tiles.simulation import Simulation, simulate
+from simulator.chip.estimate import Estimate
+from simulator.chip.simulation import Simulation, simulate
+from simulator.chip.target import Target
+from simulator.ir.program import Program
 
 RECOMPUTE_ROUNDS = 8
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from engine.datatypes import datatype_name
-from simulator.program import Program, Value
+from simulator.ir.program import Program, Value
 
 
 @dataclass(frozen=True)

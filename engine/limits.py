@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from engine.errors import LimitExceeded
-from simulator.program import TensorType
+from simulator.ir.program import TensorType
 
 
 @dataclass(frozen=True, kw_only=True)

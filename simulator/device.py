@@ -5,11 +5,11 @@ from collections.abc import Callable
 from contextvars import Context
 from typing import Any
 
-from simulator.arena import Arena
-from simulator.blas import Result, on_one_thread
-from simulator.errors import DeviceError
-from simulator.target import find_target
-from simulator.team import Team, configure_numpy
+from simulator.chip.target import find_target
+from simulator.ir.errors import DeviceError
+from simulator.kernels.arena import Arena
+from simulator.kernels.blas import Result, on_one_thread
+from simulator.kernels.team import Team, configure_numpy
 
 
 class Device:

@@ -21,8 +21,8 @@ from engine.runtime.compiled import CompiledModel
 from engine.runtime.requests import Shapes
 from engine.signature import DYNAMIC, Signature
 from simulator import Device
-from simulator.errors import DeviceError
-from simulator.target import TARGETS
+from simulator.chip.target import TARGETS
+from simulator.ir.errors import DeviceError
 
 
 def profile(

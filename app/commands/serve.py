@@ -23,8 +23,8 @@ from app.protocol.schemas import EXAMPLE_REQUEST
 from app.repository import example
 from app.repository.store import Store
 from app.settings import Settings, flag
-from simulator.errors import DeviceError
-from simulator.target import find_target
+from simulator.chip.target import find_target
+from simulator.ir.errors import DeviceError
 
 BACKLOG = 2048
 

@@ -9,7 +9,7 @@ from fastapi.responses import HTMLResponse
 from app.pages import report
 from app.pages.render import asset, by_hash, content_policy, templates
 from engine.options import Partials, Precision, Recompute
-from simulator.target import TARGETS
+from simulator.chip.target import TARGETS
 
 STYLE = asset("base.css", "console.css")
 SCRIPT = asset("server.js", "elements.js", "curl.js", "version.js", "upload.js", "console.js")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from engine.datatypes import datatype_name
 from engine.errors import InvalidInput
 from engine.signature import DYNAMIC, Signature, TensorSpec
-from simulator.dtypes import Array
+from simulator.ir.dtypes import Array
 
 
 class Reshape(NamedTuple):

@@ -13,7 +13,7 @@ from app.protocol.tensors import as_text, from_binary, from_json
 from app.settings import Settings
 from engine.errors import InvalidInput
 from engine.signature import DYNAMIC
-from simulator.dtypes import STRING, Array
+from simulator.ir.dtypes import STRING, Array
 
 LENGTH_HEADER = "Inference-Header-Content-Length"
 LENGTH_KEY = LENGTH_HEADER.lower().encode()

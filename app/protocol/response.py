@@ -12,7 +12,7 @@ from app.protocol.request import InferenceRequest
 from app.protocol.tensors import to_binary, to_json
 from engine.datatypes import datatype_name
 from engine.pool import Reply
-from simulator.dtypes import STRING, Array
+from simulator.ir.dtypes import STRING, Array
 
 
 def encode_response(

@@ -14,7 +14,7 @@ from app.protocol.documents import quote
 from engine.datatypes import DTYPES, datatype_name
 from engine.errors import InvalidInput
 from engine.signature import TensorSpec
-from simulator.dtypes import STRING, Array
+from simulator.ir.dtypes import STRING, Array
 
 _LENGTH = struct.Struct("<I")
 _NUMBERS: set[type] = {int, float}

@@ -23,7 +23,7 @@ from engine.errors import InvalidModel, LimitExceeded, Refusal
 from engine.options import CompileOptions
 from engine.pool import ModelSpec, ModelStats, Pool, PooledModel
 from engine.signature import TensorSpec
-from simulator.dtypes import STRING, Array
+from simulator.ir.dtypes import STRING, Array
 
 
 @dataclass(eq=False)

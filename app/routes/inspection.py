@@ -17,7 +17,7 @@ from engine.graph import GraphView
 from engine.options import CompileOptions
 from engine.pool import Pool
 from engine.profile import Profile
-from simulator.target import TARGETS
+from simulator.chip.target import TARGETS
 
 router = APIRouter(tags=["compiler"])
 

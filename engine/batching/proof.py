@@ -15,12 +15,12 @@ import numpy as np
 from engine.batching.stacking import Stacking, batch_axis, find_stacking, identical
 from engine.batching.verdict import Verdict
 from engine.frontend.stage import Stage
-from simulator.dtypes import Array
+from simulator.ir.dtypes import Array
+from simulator.ir.program import Node, Origin, Program, Value
+from simulator.ir.rows import RowsMix, shared
 from simulator.primitives.control import Loop
 from simulator.primitives.gather import Gather
 from simulator.primitives.view import Broadcast, Reshape, Slice
-from simulator.program import Node, Origin, Program, Value
-from simulator.rows import RowsMix, shared
 
 PROVED = Verdict(True, "every row stays independent of the others")
 VARIES = "what it computes depends on the number of rows"

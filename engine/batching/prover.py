@@ -9,8 +9,8 @@ from engine.frontend.faults import LOWERING_FAULTS
 from engine.runtime.cache import Cache, Counters
 from engine.runtime.compiled import CompiledModel
 from engine.signature import DYNAMIC
-from simulator.dtypes import Shape
-from simulator.rows import LABEL_TYPE
+from simulator.ir.dtypes import Shape
+from simulator.ir.rows import LABEL_TYPE
 
 RowShapes = Mapping[str, Shape]  # of the inputs, without their first axis
 

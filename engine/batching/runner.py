@@ -16,7 +16,7 @@ from engine.errors import EngineError, Refusal
 from engine.runtime.cache import Cache, Counters
 from engine.runtime.compiled import FIRST_STAGES, CompiledModel, RunResult
 from engine.runtime.steps import run_step
-from simulator.dtypes import Array, Shape
+from simulator.ir.dtypes import Array, Shape
 
 Outcome = Execution | EngineError
 

@@ -5,8 +5,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from simulator.dtypes import Array, Shape
-from simulator.rows import LABEL_TYPE, Labels, RowsMix, reduced
+from simulator.ir.dtypes import Array, Shape
+from simulator.ir.rows import LABEL_TYPE, Labels, RowsMix, reduced
 
 
 @dataclass(frozen=True)

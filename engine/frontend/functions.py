@@ -12,7 +12,7 @@ from engine.frontend.registry import Lowering
 from engine.frontend.stage import Inline
 from engine.frontend.tensor import Tensor
 from engine.frontend.trace import Trace
-from simulator.errors import DeviceError
+from simulator.ir.errors import DeviceError
 
 # Parses a graph that stands alone, given its opsets.
 ParseBody = Callable[[GraphProto, Mapping[str, int]], Graph]

@@ -20,8 +20,8 @@ from engine.frontend.stage import Form, tensor_types
 from engine.frontend.trace import Rules
 from engine.limits import Limits
 from engine.signature import DYNAMIC, Signature, TensorSpec
-from simulator.dtypes import FLOAT32
-from simulator.program import TensorType
+from simulator.ir.dtypes import FLOAT32
+from simulator.ir.program import TensorType
 
 ModelSource = str | os.PathLike[str] | bytes | ModelProto
 

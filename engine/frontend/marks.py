@@ -9,7 +9,7 @@ from engine.errors import InvalidOption
 from engine.frontend.model import Graph, Model, OnnxNode, Symbol
 from engine.frontend.stage import Form, tensor_types
 from engine.frontend.trace import Rules
-from simulator.program import Mark
+from simulator.ir.program import Mark
 
 MarkOf = Callable[[OnnxNode], Mark]
 Marks = dict[OnnxNode, Mark]

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from engine.limits import Limits
 from engine.signature import Signature
-from simulator.constant import Constant
-from simulator.program import Mark, Origin, TensorType
+from simulator.ir.constant import Constant
+from simulator.ir.program import Mark, Origin, TensorType
 
 if TYPE_CHECKING:
     from engine.frontend.registry import Lowering

@@ -25,7 +25,7 @@ from engine.frontend.opsets import Opsets, Resolver, read_opsets
 from engine.frontend.stage import IDENTITY
 from engine.frontend.weights import Stored, Weights
 from engine.limits import Limits
-from simulator.program import Mark, Origin, TensorType
+from simulator.ir.program import Mark, Origin, TensorType
 
 
 @dataclass

@@ -19,8 +19,8 @@ from typing import Annotated, Any, TypeAlias, TypeVar, get_args
 
 from onnx import helper
 
-from simulator.dtypes import Array, DType
-from simulator.errors import DeviceError
+from simulator.ir.dtypes import Array, DType
+from simulator.ir.errors import DeviceError
 
 Known: TypeAlias = Annotated[Array, "known"]
 Function = TypeVar("Function", bound=Callable[..., Any])

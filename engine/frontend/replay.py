@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from engine.frontend.tensor import Tensor
 from engine.frontend.trace import Trace
-from simulator.constant import SMALL_BYTES, Constant
-from simulator.program import Node, Value
+from simulator.ir.constant import SMALL_BYTES, Constant
+from simulator.ir.program import Node, Value
 
 MOST_RECORDINGS = 8192
 

@@ -18,8 +18,8 @@ from engine.frontend.registry import Lowering
 from engine.frontend.replay import record, replay, replay_key
 from engine.frontend.tensor import Tensor
 from engine.frontend.trace import Lowered, Rules, Trace
-from simulator.constant import Constant
-from simulator.program import Mark, Program, TensorType
+from simulator.ir.constant import Constant
+from simulator.ir.program import Mark, Program, TensorType
 
 # What a stage is traced for: a tensor's type or its very values, the symbol of a sequence, or
 # None for an empty optional.

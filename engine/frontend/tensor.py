@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from simulator.constant import Constant
-from simulator.dtypes import FLOAT64, STRING, DType, Shape, is_float, working_type
-from simulator.errors import DeviceError
 from simulator.expr import operations as ops
 from simulator.expr.tree import Cast, Expr, Number, Placeholder
-from simulator.primitive import Primitive
+from simulator.ir.constant import Constant
+from simulator.ir.dtypes import FLOAT64, STRING, DType, Shape, is_float, working_type
+from simulator.ir.errors import DeviceError
+from simulator.ir.primitive import Primitive
+from simulator.ir.program import Value
 from simulator.primitives.contraction import MatMul
 from simulator.primitives.gather import Gather, check_indices
 from simulator.primitives.generate import Iota
@@ -21,7 +22,6 @@ from simulator.primitives.join import Concat
 from simulator.primitives.map import Map
 from simulator.primitives.reduce import Combiner, Reduce
 from simulator.primitives.view import Broadcast, Reshape, Slice, Transpose
-from simulator.program import Value
 
 if TYPE_CHECKING:
     from engine.frontend.trace import Trace

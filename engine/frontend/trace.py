@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, TypeAlias
 from engine.frontend.model import OnnxNode, Symbol
 from engine.frontend.tensor import Tensor
 from engine.limits import Limits
-from simulator.constant import SMALL_BYTES, Constant, derive
-from simulator.dtypes import Array
-from simulator.primitive import Primitive
-from simulator.program import Mark, Node, Program, TensorType, Value
+from simulator.ir.constant import SMALL_BYTES, Constant, derive
+from simulator.ir.dtypes import Array
+from simulator.ir.primitive import Primitive
+from simulator.ir.program import Mark, Node, Program, TensorType, Value
 
 # A sequence that an earlier stage made stays on the host, so that no stage is traced for its
 # length. The symbol that it is held under stands for it.

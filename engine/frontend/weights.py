@@ -17,9 +17,9 @@ from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from engine.errors import InvalidModel
 from engine.limits import Limits
-from simulator.constant import SMALL_BYTES, Constant
-from simulator.dtypes import Array, bit_width
-from simulator.program import TensorType
+from simulator.ir.constant import SMALL_BYTES, Constant
+from simulator.ir.dtypes import Array, bit_width
+from simulator.ir.program import TensorType
 
 Stored = TensorProto | SparseTensorProto
 

@@ -10,16 +10,16 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from simulator.arena import Allocator
-from simulator.dtypes import Array, DType, Shape
-from simulator.errors import DeviceError
+from simulator.ir.dtypes import Array, DType, Shape
+from simulator.ir.errors import DeviceError
+from simulator.ir.primitive import Kernel
+from simulator.ir.program import Node, Program, TensorType, Value
+from simulator.ir.workspace import Routine, Workspace
+from simulator.kernels.arena import Allocator
+from simulator.kernels.team import Team
 from simulator.kernels.views import settled
-from simulator.primitive import Kernel
 from simulator.primitives.relayout import Relayout
 from simulator.primitives.view import View
-from simulator.program import Node, Program, TensorType, Value
-from simulator.team import Team
-from simulator.workspace import Routine, Workspace
 
 SHARE_NANOSECONDS = 100_000  # less work than this does not repay waking a thread
 

@@ -14,15 +14,15 @@ from engine.host.weights import fold_weights
 from engine.passes.fuse import fuse_maps
 from engine.passes.precision import ROUND, WIDEN
 from engine.passes.rewrite import drop_dead_code
-from simulator.dtypes import FLOAT16, FLOAT32, FLOAT64, DType
 from simulator.expr import operations as ops
 from simulator.expr.tree import Cast, Const, ConstHalf, Expr, Placeholder, rebuild
 from simulator.expr.types import infer_types
+from simulator.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, DType
+from simulator.ir.program import Node, Program, Value
 from simulator.primitives.contraction import Convolution, MatMul
 from simulator.primitives.map import Map
 from simulator.primitives.pool import Pool
 from simulator.primitives.view import View
-from simulator.program import Node, Program, Value
 
 HEADROOM = 2.0**112  # float32 overflows at this many times the bound of a half
 

@@ -9,14 +9,14 @@ from engine.host.weights import prepared
 from engine.passes.fuse import fuse_maps
 from engine.passes.precision import WIDEN
 from engine.passes.rewrite import Sweep, rewrite
-from simulator.constant import Constant
-from simulator.dtypes import FLOAT32, INT32
 from simulator.expr.tree import Apply, Cast, Const, Expr, Placeholder
 from simulator.expr.types import infer_types
+from simulator.ir.constant import Constant
+from simulator.ir.dtypes import FLOAT32, INT32
+from simulator.ir.program import Node, Program, Value
 from simulator.primitives.contraction import Convolution, MatMul
 from simulator.primitives.map import Map
 from simulator.primitives.view import View
-from simulator.program import Node, Program, Value
 
 EXACT_BOUND = 1 << 24
 TO_INT32 = Map((Cast(Placeholder(1), INT32),))

@@ -4,9 +4,9 @@ from dataclasses import replace
 from operator import add
 
 from engine.passes.rewrite import Sweep, replacing, rewrite
+from simulator.ir.program import Node, Program
 from simulator.primitives.contraction import Convolution
 from simulator.primitives.join import Pad
-from simulator.program import Node, Program
 
 
 def fold_padding(program: Program) -> Program:

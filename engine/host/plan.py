@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from engine.host.binder import Binder, BoundProgram
 from engine.host.tune import tune
-from simulator.arena import Allocator, ArenaFull
 from simulator.device import Device
-from simulator.dtypes import Array
-from simulator.program import Program
+from simulator.ir.dtypes import Array
+from simulator.ir.program import Program
+from simulator.kernels.arena import Allocator, ArenaFull
 
 
 class HostPlan:

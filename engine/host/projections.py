@@ -3,12 +3,12 @@
 from collections.abc import Hashable
 
 from engine.passes.rewrite import merged_origins
-from simulator.constant import derive
+from simulator.ir.constant import derive
+from simulator.ir.program import Node, Program, Value
 from simulator.primitives.contraction import MatMul
 from simulator.primitives.epilogue import WithEpilogue
 from simulator.primitives.join import Concat
 from simulator.primitives.view import Slice
-from simulator.program import Node, Program, Value
 
 
 def merge_projections(program: Program) -> Program:

@@ -4,16 +4,16 @@ from dataclasses import replace
 from functools import lru_cache
 
 from engine.passes.rewrite import Sweep, replacing, rewrite
-from simulator.dtypes import FLOAT32, is_float
 from simulator.expr.operations import row_max, row_sum
 from simulator.expr.tree import Placeholder
 from simulator.expr.types import reduces_rows
+from simulator.ir.dtypes import FLOAT32, is_float
+from simulator.ir.program import Node, Program
 from simulator.primitives.attention import Attention
 from simulator.primitives.contraction import MatMul
 from simulator.primitives.epilogue import WithEpilogue
 from simulator.primitives.map import Map
 from simulator.primitives.reduce import Combiner, Reduce
-from simulator.program import Node, Program
 
 
 def split_epilogues(program: Program) -> Program:

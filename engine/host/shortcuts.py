@@ -8,12 +8,12 @@ from itertools import permutations
 
 from engine.host.gelu import gelu
 from engine.passes.rewrite import Sweep, rewrite
-from simulator.dtypes import FLOAT32, DType
 from simulator.expr import operations as ops
 from simulator.expr.tree import Apply, Cast, Const, Expr, rebuild
 from simulator.expr.types import infer_types
+from simulator.ir.dtypes import FLOAT32, DType
+from simulator.ir.program import Node, Program
 from simulator.primitives.map import Map
-from simulator.program import Node, Program
 
 
 def take_shortcuts(program: Program) -> Program:

@@ -9,7 +9,7 @@ from engine.host.shortcuts import take_shortcuts
 from engine.host.weights import fold_weights, lay_out_weights, use_winograd
 from engine.passes.fuse import fuse_maps
 from engine.passes.pipeline import Pass
-from simulator.program import Program
+from simulator.ir.program import Program
 
 HOST_PASSES: tuple[Pass, ...] = (
     fold_weights,

@@ -8,13 +8,14 @@ from dataclasses import replace
 from math import prod
 
 from engine.passes.rewrite import Sweep, replacing, rewrite
-from simulator.blas import has_small_kernels
-from simulator.constant import SMALL_BYTES, Constant, derive
-from simulator.dtypes import FLOAT32
+from simulator.ir.constant import SMALL_BYTES, Constant, derive
+from simulator.ir.dtypes import FLOAT32
+from simulator.ir.primitive import Primitive
+from simulator.ir.program import Node, Program, Value
+from simulator.kernels.blas import has_small_kernels
 from simulator.kernels.convolution import weight_order
 from simulator.kernels.panels import panel_width
 from simulator.kernels.winograd import POINTS, TILE
-from simulator.primitive import Primitive
 from simulator.primitives.contraction import Convolution, MatMul
 from simulator.primitives.map import Map
 from simulator.primitives.prepared import (
@@ -26,7 +27,6 @@ from simulator.primitives.prepared import (
 )
 from simulator.primitives.relayout import Relayout
 from simulator.primitives.view import Reshape, Transpose
-from simulator.program import Node, Program, Value
 
 WINOGRAD_CHANNELS = 32  # with fewer, the transforms cost more than they save
 WINOGRAD_POSITIONS = 12 * TILE * TILE  # with fewer, reading the larger weights does

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 
-from simulator.program import Node, Program, Value
+from simulator.ir.program import Node, Program, Value
 
 
 def merge_duplicates(program: Program) -> Program:

@@ -4,10 +4,10 @@ from functools import lru_cache
 
 from engine.passes.rewrite import Sweep, replacing, rewrite
 from simulator.expr.tree import Placeholder, substitute
+from simulator.ir.program import Node, Program
 from simulator.primitives.contraction import Convolution, MatMul
 from simulator.primitives.epilogue import WithEpilogue
 from simulator.primitives.map import Map
-from simulator.program import Node, Program
 
 
 def fuse_epilogues(program: Program) -> Program:

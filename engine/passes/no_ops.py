@@ -1,14 +1,14 @@
 """Drops steps whose result is their input."""
 
 from engine.passes.rewrite import Rule, Sweep, rewrite
-from simulator.dtypes import is_integer
 from simulator.expr.tree import Expr, Placeholder
-from simulator.primitive import Primitive
+from simulator.ir.dtypes import is_integer
+from simulator.ir.primitive import Primitive
+from simulator.ir.program import Node, Program, Value
 from simulator.primitives.join import Concat
 from simulator.primitives.map import Map
 from simulator.primitives.reduce import Reduce
 from simulator.primitives.view import Broadcast, Reshape, Slice, Transpose
-from simulator.program import Node, Program, Value
 
 _1, _2 = Placeholder(1), Placeholder(2)
 # For each operation: the value that changes nothing, and the operands that may hold it.

@@ -10,7 +10,7 @@ from engine.passes.no_ops import drop_no_ops
 from engine.passes.rewrite import drop_dead_code
 from engine.passes.scales import fold_scales
 from engine.passes.views import merge_views
-from simulator.program import Program
+from simulator.ir.program import Program
 
 Pass = Callable[[Program], Program]
 

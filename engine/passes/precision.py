@@ -12,17 +12,17 @@ from functools import lru_cache
 import numpy as np
 
 from engine.passes.rewrite import drop_dead_code
-from simulator.constant import Constant, derive
-from simulator.dtypes import FLOAT16, FLOAT32, DType, is_integer
 from simulator.expr import operations as ops
 from simulator.expr.tree import Cast, Const, ConstHalf, Expr, Placeholder, rebuild
+from simulator.ir.constant import Constant, derive
+from simulator.ir.dtypes import FLOAT16, FLOAT32, DType, is_integer
+from simulator.ir.program import Node, Program, Value
 from simulator.primitives.bits import BitCast
 from simulator.primitives.contraction import Convolution, MatMul
 from simulator.primitives.host import HostMap
 from simulator.primitives.map import Map
 from simulator.primitives.reduce import Reduce
 from simulator.primitives.view import View
-from simulator.program import Node, Program, Value
 
 HALF_MAX = float(np.finfo(np.float16).max)
 HALF_TINY = float(np.finfo(np.float16).smallest_subnormal)

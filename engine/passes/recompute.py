@@ -14,11 +14,11 @@ from typing import NamedTuple
 import numpy as np
 
 from engine.passes.rewrite import drop_dead_code
+from simulator.chip.liveness import Buffer, find_buffers
+from simulator.chip.simulation import Step
+from simulator.chip.target import Target
+from simulator.ir.program import Node, Program, Value
 from simulator.primitives.view import View
-from simulator.program import Node, Program, Value
-from simulator.target import Target
-from simulator.tiles.liveness import Buffer, find_buffers
-from simulator.tiles.simulation import Step
 
 MAX_CHAIN = 64  # steps copied for one use, which keeps the program linear in size
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from simulator.primitive import Primitive
-from simulator.program import Node, Origin, Program, Value
+from simulator.ir.primitive import Primitive
+from simulator.ir.program import Node, Origin, Program, Value
 
 
 class Sweep:

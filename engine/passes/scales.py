@@ -8,14 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from engine.passes.rewrite import Sweep, replacing, rewrite
-from simulator.constant import derive
-from simulator.dtypes import FLOAT32, FLOAT64
 from simulator.expr.tree import Placeholder
-from simulator.primitive import Primitive
+from simulator.ir.constant import derive
+from simulator.ir.dtypes import FLOAT32, FLOAT64
+from simulator.ir.primitive import Primitive
+from simulator.ir.program import Node, Program, Value
 from simulator.primitives.contraction import Convolution, MatMul
 from simulator.primitives.map import Map
 from simulator.primitives.view import Reshape
-from simulator.program import Node, Program, Value
 
 ADD = Map((Placeholder(1) + Placeholder(2),))
 MULTIPLY = Map((Placeholder(1) * Placeholder(2),))

@@ -1,9 +1,9 @@
 """Merges chains of transposes and reshapes. Those that cancel are left as no-ops."""
 
 from engine.passes.rewrite import Sweep, replacing, rewrite
+from simulator.ir.program import Node, Program, Value
 from simulator.primitives.map import Map, broadcast_shape
 from simulator.primitives.view import Broadcast, Reshape, Transpose, View
-from simulator.program import Node, Program, Value
 
 
 def merge_views(program: Program) -> Program:

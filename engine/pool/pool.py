@@ -15,8 +15,8 @@ from engine.pool.queue import Request
 from engine.pool.scheduler import Reply, Scheduler
 from engine.pool.settings import ModelSpec, PoolSettings
 from engine.pool.stats import DeviceStatus
-from simulator.errors import DeviceError
-from simulator.target import find_target
+from simulator.chip.target import find_target
+from simulator.ir.errors import DeviceError
 
 if TYPE_CHECKING:
     from engine.graph import GraphView

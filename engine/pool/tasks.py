@@ -28,7 +28,7 @@ from engine.profile import sweep_batches
 from engine.runtime.compiled import CompiledModel
 from engine.runtime.steps import step_signature
 from simulator.device import Device
-from simulator.errors import DeviceError
+from simulator.ir.errors import DeviceError
 
 COMPILES_PER_SWEEP = 256  # between full garbage collections
 

@@ -4,10 +4,10 @@ from engine.compiler import DeviceProgram
 from engine.datatypes import datatype_name
 from engine.options import CompileOptions
 from engine.profile import records
-from simulator.program import Node
-from simulator.target import Target
-from simulator.tiles.simulation import Simulation, Step, simulate
-from simulator.tiles.timing import host_seconds
+from simulator.chip.simulation import Simulation, Step, simulate
+from simulator.chip.target import Target
+from simulator.chip.timing import host_seconds
+from simulator.ir.program import Node
 
 LARGEST_TENSORS = 8
 

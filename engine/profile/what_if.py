@@ -11,10 +11,10 @@ from engine.errors import Refusal
 from engine.profile.records import Remedy, Sweep, SweepPoint
 from engine.runtime.requests import Shapes
 from engine.signature import DYNAMIC, Signature
-from simulator.program import Program
-from simulator.target import MAX_IPUS, TARGETS
-from simulator.tiles.estimate import Estimate
-from simulator.tiles.simulation import simulate
+from simulator.chip.estimate import Estimate
+from simulator.chip.simulation import simulate
+from simulator.chip.target import MAX_IPUS, TARGETS
+from simulator.ir.program import Program
 
 if TYPE_CHECKING:
     from engine.runtime.compiled import CompiledModel

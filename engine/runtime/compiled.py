@@ -21,7 +21,7 @@ from engine.runtime.executable import Executable, State, forms_of, owned
 from engine.runtime.requests import Shapes, checked_inputs, checked_shapes
 from engine.runtime.stages import StagedRun
 from simulator.device import Device
-from simulator.program import TensorType
+from simulator.ir.program import TensorType
 
 # Stages after the first have a cache of their own, so that shapes which depend on data, and may
 # never come again, cannot push out the shapes that callers send. They are much smaller.

@@ -11,10 +11,10 @@ from engine.frontend.model import Symbol
 from engine.frontend.stage import Form, Place, Stage
 from engine.host.plan import HostPlan
 from engine.options import CompileOptions
-from simulator.constant import Constant
 from simulator.device import Device
-from simulator.dtypes import Array
-from simulator.program import TensorType
+from simulator.ir.constant import Constant
+from simulator.ir.dtypes import Array
+from simulator.ir.program import TensorType
 
 # What an ONNX value is between stages. A Constant is one that later stages are traced with.
 Data: TypeAlias = "Array | Constant | list[Any] | None"

@@ -10,8 +10,8 @@ from engine.frontend.model import Model, Symbol
 from engine.frontend.stage import Form
 from engine.runtime.executable import Data, State
 from engine.signature import TensorSpec
-from simulator.dtypes import STRING, Array, is_integer, kind
-from simulator.program import TensorType
+from simulator.ir.dtypes import STRING, Array, is_integer, kind
+from simulator.ir.program import TensorType
 
 Shapes = Mapping[str, Sequence[int]]
 

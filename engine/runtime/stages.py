@@ -12,7 +12,7 @@ from engine.frontend.model import Graph, Symbol
 from engine.frontend.parts import Part
 from engine.frontend.stage import Form, HostCall, paired
 from engine.runtime.executable import Executable, State, fetch, forms_of, plain
-from simulator.constant import Constant
+from simulator.ir.constant import Constant
 
 
 class StagedRun:

@@ -12,7 +12,7 @@ from engine.errors import InvalidInput, InvalidOption
 from engine.runtime.compiled import CompiledModel, RunResult
 from engine.runtime.requests import as_array
 from engine.signature import Signature, TensorSpec
-from simulator.dtypes import BOOL, STRING, Array, DType, working_type
+from simulator.ir.dtypes import BOOL, STRING, Array, DType, working_type
 
 EVERY_BATCH = AnchorReturnType("All")
 

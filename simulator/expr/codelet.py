@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from simulator.dtypes import BOOL, Array, DType, is_integer, working_type
-from simulator.errors import DeviceError
 from simulator.expr.names import name_of
 from simulator.expr.operations import OPERATIONS
 from simulator.expr.tree import Apply, Cast, Const, Expr, Placeholder, rebuild
 from simulator.expr.types import Trees, infer_types, operand_type, per_row
+from simulator.ir.dtypes import BOOL, Array, DType, is_integer, working_type
+from simulator.ir.errors import DeviceError
 
 # numpy vectorises these only between two whole arrays, so a constant is spread over a block.
 WANT_WHOLE_OPERANDS = frozenset({"fmax", "maximum", "minimum"})

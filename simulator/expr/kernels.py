@@ -8,7 +8,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from simulator.dtypes import Array, DType, is_float
+from simulator.ir.dtypes import Array, DType, is_float
 
 # Between these, a sum of exponentials has not overflowed, and its terms that vanished do not count.
 LEAST_TOTAL, GREATEST_TOTAL = 1e-6, 1e30

@@ -11,9 +11,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from simulator.dtypes import Array, DType
 from simulator.expr.tree import Apply, Cast, Const, Expr, Placeholder, postorder
 from simulator.expr.types import Trees, placeholder_type
+from simulator.ir.dtypes import Array, DType
 
 
 def codelet_name(tree: Expr | Sequence[Expr], inputs: Sequence[Array]) -> str:

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from simulator.dtypes import FLOAT64, DType, is_float
-from simulator.errors import DeviceError
 from simulator.expr import kernels
 from simulator.expr.tree import Apply, Expr, Number
+from simulator.ir.dtypes import FLOAT64, DType, is_float
+from simulator.ir.errors import DeviceError
 
 
 class Cycles(NamedTuple):

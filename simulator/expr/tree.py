@@ -9,8 +9,8 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.typing import DTypeLike
 
-from simulator.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, DType, is_float, is_integer
-from simulator.errors import DeviceError
+from simulator.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, DType, is_float, is_integer
+from simulator.ir.errors import DeviceError
 
 Number: TypeAlias = bool | int | float | np.generic
 

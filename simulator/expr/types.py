@@ -5,10 +5,10 @@ from functools import lru_cache
 
 import numpy as np
 
-from simulator.dtypes import BOOL, FLOAT16, DType, is_float, kind
-from simulator.errors import DeviceError
 from simulator.expr.operations import ARITHMETIC, OPERATIONS
 from simulator.expr.tree import Apply, Cast, Const, Expr, Placeholder, postorder
+from simulator.ir.dtypes import BOOL, FLOAT16, DType, is_float, kind
+from simulator.ir.errors import DeviceError
 
 Trees = tuple[Expr, ...]
 

@@ -5,13 +5,13 @@ from functools import lru_cache, partial
 from math import prod
 from typing import NamedTuple
 
-from simulator.dtypes import Array, Shape
 from simulator.expr.codelet import Codelet
+from simulator.ir.dtypes import Array, Shape
+from simulator.ir.primitive import Kernel
+from simulator.ir.workspace import Workspace
 from simulator.kernels.pieces import Piece, cut, part_of, shape_of
+from simulator.kernels.team import BUFFER_ELEMENTS
 from simulator.kernels.views import OnViews
-from simulator.primitive import Kernel
-from simulator.team import BUFFER_ELEMENTS
-from simulator.workspace import Workspace
 
 BLOCK_ELEMENTS = 48 << 10
 FILL_ELEMENTS = 1024  # spreading a constant over fewer costs more than it saves

@@ -6,13 +6,13 @@ from math import prod
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from simulator.dtypes import Array, Shape
+from simulator.ir.dtypes import Array, Shape
+from simulator.ir.primitive import Kernel
+from simulator.ir.window import Window, channels_last
+from simulator.ir.workspace import Workspace
 from simulator.kernels.matmul import bind_product, bind_tall
 from simulator.kernels.pieces import FLOPS_PER_NANOSECOND, WHOLE, Piece, bind_pieces
 from simulator.kernels.views import OnViews
-from simulator.primitive import Kernel
-from simulator.window import Window, channels_last
-from simulator.workspace import Workspace
 
 BAND_ELEMENTS = 96 << 10  # of gathered windows, multiplied while they are still in cache
 BAND_MIN_ROWS = 256  # every band reads all of the weights, which takes rows to repay

@@ -4,11 +4,11 @@ from functools import partial
 
 import numpy as np
 
-from simulator.blas import has_small_kernels
-from simulator.dtypes import FLOAT32, Array
+from simulator.ir.dtypes import FLOAT32, Array
+from simulator.ir.primitive import Kernel
+from simulator.ir.workspace import Workspace
+from simulator.kernels.blas import has_small_kernels
 from simulator.kernels.panels import SMALL_PRODUCT
-from simulator.primitive import Kernel
-from simulator.workspace import Workspace
 
 SMALL_DOT_RESULTS = 1200  # the further limit on a small product whose weights are transposed
 FEW_ROWS, LARGE_MATRIX = 32, 128 << 10

@@ -5,13 +5,13 @@ from math import prod
 
 import numpy as np
 
-from simulator.dtypes import FLOAT64, Array, DType, is_integer, working_type
+from simulator.ir.dtypes import FLOAT64, Array, DType, is_integer, working_type
+from simulator.ir.primitive import Kernel
+from simulator.ir.workspace import Workspace
 from simulator.kernels.few_rows import bind_plain
 from simulator.kernels.panels import bind_panels
 from simulator.kernels.pieces import FLOPS_PER_NANOSECOND, WHOLE, Piece, bind_pieces, part_of
 from simulator.kernels.views import OnViews
-from simulator.primitive import Kernel
-from simulator.workspace import Workspace
 
 Binder = Callable[[Array, Array, Array, Workspace], Kernel]
 

@@ -9,12 +9,12 @@ from functools import cache
 
 import numpy as np
 
-from simulator.arena import aligned_empty
-from simulator.dtypes import Array
+from simulator.ir.dtypes import Array
+from simulator.ir.primitive import Kernel
+from simulator.ir.workspace import Workspace
+from simulator.kernels.arena import aligned_empty
 from simulator.kernels.pieces import cut
 from simulator.kernels.views import OnViews
-from simulator.primitive import Kernel
-from simulator.workspace import Workspace
 
 SMALL_PRODUCT = 1_000_000
 WIDTHS = (64, 48, 32)  # whole vectors, of which the kernel holds up to four

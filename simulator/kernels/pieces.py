@@ -5,10 +5,10 @@ from functools import lru_cache
 from itertools import product
 from math import prod
 
-from simulator.dtypes import Array, Shape
+from simulator.ir.dtypes import Array, Shape
+from simulator.ir.primitive import Kernel
+from simulator.ir.workspace import Workspace
 from simulator.kernels.views import OnViews
-from simulator.primitive import Kernel
-from simulator.workspace import Workspace
 
 Piece = tuple[slice, ...]
 

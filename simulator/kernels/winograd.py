@@ -7,13 +7,13 @@ tiles and channels at once, as matrix products, so that BLAS does that work too.
 
 import numpy as np
 
-from simulator.dtypes import FLOAT32, Array
+from simulator.ir.dtypes import FLOAT32, Array
+from simulator.ir.primitive import Kernel
+from simulator.ir.window import Window
+from simulator.ir.workspace import Workspace
 from simulator.kernels.convolution import bind_band_windows
 from simulator.kernels.matmul import bind_matmul
 from simulator.kernels.pieces import FLOPS_PER_NANOSECOND, Piece, bind_pieces, shape_of
-from simulator.primitive import Kernel
-from simulator.window import Window
-from simulator.workspace import Workspace
 
 TILE, PATCH = 4, 6
 POINTS = PATCH * PATCH

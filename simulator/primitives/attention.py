@@ -5,18 +5,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from simulator.blas import has_small_kernels
-from simulator.dtypes import Array
+from simulator.ir.dtypes import Array
+from simulator.ir.primitive import Kernel, TunedPrimitive
+from simulator.ir.program import Node, TensorType, Value
+from simulator.ir.workspace import Workspace
+from simulator.kernels.blas import has_small_kernels
 from simulator.kernels.blocks import BLOCK_ELEMENTS
 from simulator.kernels.panels import SMALL_PRODUCT
 from simulator.kernels.pieces import FLOPS_PER_NANOSECOND, Piece, bind_pieces, part_of
 from simulator.kernels.views import OnViews
-from simulator.primitive import Kernel, TunedPrimitive
 from simulator.primitives.contraction import MatMul
 from simulator.primitives.map import Map, memory_order_of
 from simulator.primitives.prepared import HostOnly
-from simulator.program import Node, TensorType, Value
-from simulator.workspace import Workspace
 
 MIN_ROWS = 128  # every piece reads all of its keys and values
 

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from simulator.dtypes import Array, DType, bit_width
-from simulator.errors import DeviceError
-from simulator.primitive import Primitive
-from simulator.program import Node, TensorType, Value
-from simulator.rows import Labels
-from simulator.work import Work
+from simulator.ir.dtypes import Array, DType, bit_width
+from simulator.ir.errors import DeviceError
+from simulator.ir.primitive import Primitive
+from simulator.ir.program import Node, TensorType, Value
+from simulator.ir.rows import Labels
+from simulator.ir.work import Work
 
 
 @dataclass(frozen=True)

@@ -5,17 +5,17 @@ from dataclasses import dataclass
 from functools import partial
 from math import prod
 
-from simulator.dtypes import INT32, Array, DType, is_integer, kind
-from simulator.errors import DeviceError
+from simulator.ir.dtypes import INT32, Array, DType, is_integer, kind
+from simulator.ir.errors import DeviceError
+from simulator.ir.primitive import Kernel, TunedPrimitive
+from simulator.ir.program import Node, TensorType, Value
+from simulator.ir.rows import Labels, combined, reduced
+from simulator.ir.window import Window, channels_last
+from simulator.ir.work import Contraction, Work
+from simulator.ir.workspace import Workspace
 from simulator.kernels.convolution import bind_convolution
 from simulator.kernels.matmul import bind_matmul, in_blas_type
-from simulator.primitive import Kernel, TunedPrimitive
 from simulator.primitives.map import broadcast_shape
-from simulator.program import Node, TensorType, Value
-from simulator.rows import Labels, combined, reduced
-from simulator.window import Window, channels_last
-from simulator.work import Contraction, Work
-from simulator.workspace import Workspace
 
 
 def product_type(a: Value, b: Value) -> DType:

@@ -6,12 +6,12 @@ from typing import Self
 
 import numpy as np
 
-from simulator.dtypes import BOOL, Array
-from simulator.errors import DeviceError
-from simulator.primitive import Kernel, TunedPrimitive
-from simulator.program import Node, Program, TensorType, Value
-from simulator.work import Elementwise, Work
-from simulator.workspace import Workspace
+from simulator.ir.dtypes import BOOL, Array
+from simulator.ir.errors import DeviceError
+from simulator.ir.primitive import Kernel, TunedPrimitive
+from simulator.ir.program import Node, Program, TensorType, Value
+from simulator.ir.work import Elementwise, Work
+from simulator.ir.workspace import Workspace
 
 DECISION = Elementwise(1, BOOL, 1)
 

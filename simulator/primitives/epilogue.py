@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from simulator.dtypes import Array
-from simulator.primitive import Primitive
+from simulator.ir.dtypes import Array
+from simulator.ir.primitive import Primitive
+from simulator.ir.program import Node, TensorType, Value
+from simulator.ir.work import Work
 from simulator.primitives.contraction import Convolution, MatMul
 from simulator.primitives.map import Map
-from simulator.program import Node, TensorType, Value
-from simulator.work import Work
 
 
 @dataclass(frozen=True)

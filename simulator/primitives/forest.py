@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from simulator.dtypes import Array
-from simulator.errors import DeviceError
-from simulator.primitive import Primitive
+from simulator.ir.dtypes import Array
+from simulator.ir.errors import DeviceError
+from simulator.ir.primitive import Primitive
+from simulator.ir.program import Node, TensorType, Value
+from simulator.ir.rows import Labels, reduced
+from simulator.ir.work import HostWork, Work
 from simulator.primitives.reduce import UFUNCS, Combiner
-from simulator.program import Node, TensorType, Value
-from simulator.rows import Labels, reduced
-from simulator.work import HostWork, Work
 
 WALKS_AT_ONCE = 32 << 10  # their positions stay in cache
 LEVELS_BETWEEN_SWEEPS = 3  # a sweep drops the walks that have reached a leaf

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from simulator.dtypes import Array, is_integer
-from simulator.errors import DeviceError, IndexOutOfRange
-from simulator.primitive import Kernel, TunedPrimitive
-from simulator.program import Node, TensorType, Value
-from simulator.rows import Labels, combined, compact, reduced
-from simulator.work import Rearrangement, Work
-from simulator.workspace import Workspace
+from simulator.ir.dtypes import Array, is_integer
+from simulator.ir.errors import DeviceError, IndexOutOfRange
+from simulator.ir.primitive import Kernel, TunedPrimitive
+from simulator.ir.program import Node, TensorType, Value
+from simulator.ir.rows import Labels, combined, compact, reduced
+from simulator.ir.work import Rearrangement, Work
+from simulator.ir.workspace import Workspace
 
 
 def check_indices(indices: Array, extent: int) -> None:

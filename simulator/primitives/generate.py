@@ -6,13 +6,13 @@ from typing import Literal
 
 import numpy as np
 
-from simulator.dtypes import INT64, Array, DType, Shape
-from simulator.errors import DeviceError
 from simulator.expr.operations import ARITHMETIC
-from simulator.primitive import Primitive
-from simulator.program import Node, TensorType, Value
-from simulator.rows import Labels, shared
-from simulator.work import Elementwise, Work
+from simulator.ir.dtypes import INT64, Array, DType, Shape
+from simulator.ir.errors import DeviceError
+from simulator.ir.primitive import Primitive
+from simulator.ir.program import Node, TensorType, Value
+from simulator.ir.rows import Labels, shared
+from simulator.ir.work import Elementwise, Work
 
 
 def _checked(shape: Shape, dtype: DType) -> list[TensorType]:

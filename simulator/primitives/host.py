@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from simulator.dtypes import Array, DType, Shape
-from simulator.errors import DeviceError
-from simulator.primitive import Primitive
+from simulator.ir.dtypes import Array, DType, Shape
+from simulator.ir.errors import DeviceError
+from simulator.ir.primitive import Primitive
+from simulator.ir.program import Node, TensorType, Value
+from simulator.ir.rows import Labels, combined, reduced
+from simulator.ir.work import HostWork, Work
 from simulator.primitives.map import broadcast_shape
-from simulator.program import Node, TensorType, Value
-from simulator.rows import Labels, combined, reduced
-from simulator.work import HostWork, Work
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from simulator.dtypes import Array, Shape
-from simulator.errors import DeviceError
-from simulator.primitive import Kernel, Primitive, TunedPrimitive
+from simulator.ir.dtypes import Array, Shape
+from simulator.ir.errors import DeviceError
+from simulator.ir.primitive import Kernel, Primitive, TunedPrimitive
+from simulator.ir.program import Node, TensorType, Value
+from simulator.ir.rows import SHARED, Labels, combined, compact, spread
+from simulator.ir.work import Rearrangement, Work
+from simulator.ir.workspace import Workspace
 from simulator.primitives.map import memory_order_of
-from simulator.program import Node, TensorType, Value
-from simulator.rows import SHARED, Labels, combined, compact, spread
-from simulator.work import Rearrangement, Work
-from simulator.workspace import Workspace
 
 
 @dataclass(frozen=True)

@@ -4,16 +4,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from simulator.dtypes import Array, DType, Shape
-from simulator.errors import DeviceError
 from simulator.expr.codelet import Codelet, find_codelet
 from simulator.expr.types import Trees, cycles_per_element, infer_types, per_row, reduces_rows
+from simulator.ir.dtypes import Array, DType, Shape
+from simulator.ir.errors import DeviceError
+from simulator.ir.primitive import Kernel, TunedPrimitive
+from simulator.ir.program import Node, TensorType, Value
+from simulator.ir.rows import Labels, combined
+from simulator.ir.work import Elementwise, Work
+from simulator.ir.workspace import Workspace
 from simulator.kernels.blocks import bind_codelet
-from simulator.primitive import Kernel, TunedPrimitive
-from simulator.program import Node, TensorType, Value
-from simulator.rows import Labels, combined
-from simulator.work import Elementwise, Work
-from simulator.workspace import Workspace
 
 Operands = Sequence[Value] | Sequence[Array]
 

@@ -6,14 +6,14 @@ from itertools import product
 
 import numpy as np
 
-from simulator.dtypes import Array, Shape
-from simulator.errors import DeviceError
-from simulator.primitive import Kernel, TunedPrimitive
-from simulator.program import Node, TensorType, Value
-from simulator.rows import Labels, reduced
-from simulator.window import Window, channels_last
-from simulator.work import Rearrangement, Reduction, Work
-from simulator.workspace import Workspace
+from simulator.ir.dtypes import Array, Shape
+from simulator.ir.errors import DeviceError
+from simulator.ir.primitive import Kernel, TunedPrimitive
+from simulator.ir.program import Node, TensorType, Value
+from simulator.ir.rows import Labels, reduced
+from simulator.ir.window import Window, channels_last
+from simulator.ir.work import Rearrangement, Reduction, Work
+from simulator.ir.workspace import Workspace
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,14 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from simulator.dtypes import Array, Shape, is_integer
-from simulator.errors import DeviceError
-from simulator.primitive import Primitive
+from simulator.ir.dtypes import Array, Shape, is_integer
+from simulator.ir.errors import DeviceError
+from simulator.ir.primitive import Primitive
+from simulator.ir.program import Node, TensorType, Value
+from simulator.ir.rows import Labels, RowsMix, combined, reduced
+from simulator.ir.work import Rearrangement, Work
 from simulator.primitives.gather import check_indices
 from simulator.primitives.reduce import UFUNCS, Combiner
-from simulator.program import Node, TensorType, Value
-from simulator.rows import Labels, RowsMix, combined, reduced
-from simulator.work import Rearrangement, Work
 
 
 class Points(NamedTuple):

@@ -7,16 +7,16 @@ from typing import Literal
 
 import numpy as np
 
-from simulator.dtypes import Array, kind, working_type
-from simulator.errors import DeviceError
-from simulator.primitive import Kernel, TunedPrimitive
+from simulator.ir.dtypes import Array, kind, working_type
+from simulator.ir.errors import DeviceError
+from simulator.ir.primitive import Kernel, TunedPrimitive
+from simulator.ir.program import Node, TensorType, Value
+from simulator.ir.rows import Labels, reduced
+from simulator.ir.window import Window
+from simulator.ir.work import Reduction, Work
+from simulator.ir.workspace import Workspace
 from simulator.primitives.map import memory_order_of
 from simulator.primitives.reduce import UFUNCS, identity
-from simulator.program import Node, TensorType, Value
-from simulator.rows import Labels, reduced
-from simulator.window import Window
-from simulator.work import Reduction, Work
-from simulator.workspace import Workspace
 
 
 @dataclass(frozen=True)

@@ -6,17 +6,17 @@ from functools import partial
 
 import numpy as np
 
-from simulator.arena import aligned_empty
-from simulator.dtypes import Array
+from simulator.ir.dtypes import Array
+from simulator.ir.primitive import Kernel, Primitive, TunedPrimitive
+from simulator.ir.program import Node, TensorType, Value
+from simulator.ir.window import Window, channels_last
+from simulator.ir.work import Work
+from simulator.ir.workspace import Heap, Workspace
+from simulator.kernels.arena import aligned_empty
 from simulator.kernels.convolution import bind_channels_last, bind_convolution, bind_windows
 from simulator.kernels.matmul import bind_tall
 from simulator.kernels.panels import pack
 from simulator.kernels.winograd import POINTS, bind_winograd, transform_filters
-from simulator.primitive import Kernel, Primitive, TunedPrimitive
-from simulator.program import Node, TensorType, Value
-from simulator.window import Window, channels_last
-from simulator.work import Work
-from simulator.workspace import Heap, Workspace
 
 
 class HostOnly(Primitive):

@@ -7,15 +7,15 @@ from typing import ClassVar, TypeAlias
 
 import numpy as np
 
-from simulator.dtypes import Array
 from simulator.expr.operations import SIGMOID, sigmoid, tanh
 from simulator.expr.tree import Expr, Placeholder
-from simulator.primitive import Kernel, TunedPrimitive
+from simulator.ir.dtypes import Array
+from simulator.ir.primitive import Kernel, TunedPrimitive
+from simulator.ir.program import Node, TensorType, Value
+from simulator.ir.rows import Labels, combined, reduced
+from simulator.ir.work import Contraction, Elementwise, Work
+from simulator.ir.workspace import Workspace
 from simulator.primitives.map import Map
-from simulator.program import Node, TensorType, Value
-from simulator.rows import Labels, combined, reduced
-from simulator.work import Contraction, Elementwise, Work
-from simulator.workspace import Workspace
 
 Activation: TypeAlias = Callable[[int, Array, Array], Kernel]
 HALF = np.array(0.5, np.float32)

@@ -7,13 +7,13 @@ from typing import Any, Literal
 
 import numpy as np
 
-from simulator.dtypes import BOOL, INT64, Array, DType, is_float, kind, working_type
-from simulator.errors import DeviceError
 from simulator.expr.operations import ARITHMETIC
-from simulator.primitive import Primitive
-from simulator.program import Node, TensorType, Value
-from simulator.rows import Labels, reduced
-from simulator.work import Elementwise, Reduction, Work
+from simulator.ir.dtypes import BOOL, INT64, Array, DType, is_float, kind, working_type
+from simulator.ir.errors import DeviceError
+from simulator.ir.primitive import Primitive
+from simulator.ir.program import Node, TensorType, Value
+from simulator.ir.rows import Labels, reduced
+from simulator.ir.work import Elementwise, Reduction, Work
 
 Combiner = Literal["sum", "mean", "product", "max", "min", "log_sum_exp"]
 UFUNCS: dict[Combiner, np.ufunc] = {

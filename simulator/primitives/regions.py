@@ -7,12 +7,12 @@ from math import ceil
 
 import numpy as np
 
-from simulator.dtypes import Array
-from simulator.errors import DeviceError
-from simulator.primitive import Primitive
+from simulator.ir.dtypes import Array
+from simulator.ir.errors import DeviceError
+from simulator.ir.primitive import Primitive
+from simulator.ir.program import Node, TensorType, Value
+from simulator.ir.work import Rearrangement, Reduction, Work
 from simulator.primitives.gather import check_indices
-from simulator.program import Node, TensorType, Value
-from simulator.work import Rearrangement, Reduction, Work
 
 Taps = tuple[Array, Array]  # the pixels that each bin reads, and their weights: both [bins, taps]
 LARGEST_REGION = 1 << 16  # in pixels a side; the samples of a larger one would fill the memory

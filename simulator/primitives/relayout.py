@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from simulator.dtypes import Array
-from simulator.primitive import Kernel
+from simulator.ir.dtypes import Array
+from simulator.ir.primitive import Kernel
+from simulator.ir.program import Node, TensorType, Value
+from simulator.ir.workspace import Workspace
 from simulator.primitives.prepared import HostOnly
-from simulator.program import Node, TensorType, Value
-from simulator.workspace import Workspace
 
 
 @dataclass(frozen=True)

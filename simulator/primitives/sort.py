@@ -6,13 +6,13 @@ from math import log2
 
 import numpy as np
 
-from simulator.dtypes import INT64, Array, is_float, kind, working_type
-from simulator.errors import DeviceError
 from simulator.expr.operations import COMPARISON
-from simulator.primitive import Primitive
-from simulator.program import Node, TensorType, Value
-from simulator.rows import Labels, reduced
-from simulator.work import Elementwise, Rearrangement, Work
+from simulator.ir.dtypes import INT64, Array, is_float, kind, working_type
+from simulator.ir.errors import DeviceError
+from simulator.ir.primitive import Primitive
+from simulator.ir.program import Node, TensorType, Value
+from simulator.ir.rows import Labels, reduced
+from simulator.ir.work import Elementwise, Rearrangement, Work
 
 
 @dataclass(frozen=True)

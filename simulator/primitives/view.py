@@ -7,13 +7,13 @@ from math import prod
 
 import numpy as np
 
-from simulator.dtypes import Array, Shape
-from simulator.errors import DeviceError
-from simulator.primitive import Primitive
+from simulator.ir.dtypes import Array, Shape
+from simulator.ir.errors import DeviceError
+from simulator.ir.primitive import Primitive
+from simulator.ir.program import Node, TensorType, Value
+from simulator.ir.rows import Labels, compact, spread
+from simulator.ir.work import Work
 from simulator.primitives.map import broadcast_shape
-from simulator.program import Node, TensorType, Value
-from simulator.rows import Labels, compact, spread
-from simulator.work import Work
 
 
 class View(Primitive):

@@ -6,8 +6,8 @@ from engine.host.plan import HostPlan
 from engine.host.tune import tune
 from engine.passes.pipeline import PASSES, run_passes
 from simulator import Device
-from simulator.verify import verify
-from simulator.workspace import interpret
+from simulator.ir.verify import verify
+from simulator.ir.workspace import interpret
 from tests.support.models import assert_close, normal, oracle, parse
 from tests.support.programs import steps, traced
 

@@ -6,9 +6,9 @@ from math import pi, sqrt
 
 from engine.frontend.registry import chosen, operator
 from engine.frontend.tensor import Tensor, apply
-from simulator.dtypes import FLOAT64, is_float
 from simulator.expr import operations as ops
 from simulator.expr.tree import Expr
+from simulator.ir.dtypes import FLOAT64, is_float
 
 
 def _elu(x: Expr, alpha: float = 1.0) -> Expr:

@@ -6,9 +6,9 @@ from math import inf
 from engine.frontend.ops.reduce import softmax_over
 from engine.frontend.registry import chosen, element_type, operator
 from engine.frontend.tensor import Tensor, apply, concatenate, emit, iota
-from simulator.dtypes import BOOL, FLOAT64
-from simulator.errors import DeviceError
 from simulator.expr import operations as ops
+from simulator.ir.dtypes import BOOL, FLOAT64
+from simulator.ir.errors import DeviceError
 from simulator.primitives.join import Pad
 
 

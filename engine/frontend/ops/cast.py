@@ -5,9 +5,9 @@ import numpy as np
 
 from engine.frontend.registry import chosen, element_type, operator
 from engine.frontend.tensor import Tensor, apply, emit
-from simulator.dtypes import FLOAT32, STRING, Array, DType, is_float, is_integer, working_type
 from simulator.expr import operations as ops
 from simulator.expr.tree import Cast, Expr
+from simulator.ir.dtypes import FLOAT32, STRING, Array, DType, is_float, is_integer, working_type
 from simulator.primitives.bits import BitCast
 from simulator.primitives.host import HostMap
 

@@ -9,10 +9,10 @@ from engine.frontend.registry import Known, element_type, operator
 from engine.frontend.tensor import Tensor, apply, checked_axis, emit, iota
 from engine.frontend.trace import Trace
 from engine.frontend.weights import read_tensor
-from simulator.dtypes import FLOAT32, INT64, STRING, Array, is_float, working_type
-from simulator.errors import DeviceError
 from simulator.expr import operations as ops
 from simulator.expr.tree import Cast, Expr
+from simulator.ir.dtypes import FLOAT32, INT64, STRING, Array, is_float, working_type
+from simulator.ir.errors import DeviceError
 from simulator.primitives.points import AlongAxis, Scatter
 
 

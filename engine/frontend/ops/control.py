@@ -18,10 +18,10 @@ from engine.frontend.stage import Driven, Form, Inline, NeedsValues, trace_stage
 from engine.frontend.tensor import Tensor
 from engine.frontend.trace import Lowered, Trace
 from engine.limits import Limits
-from simulator.dtypes import BOOL, FLOAT32, INT64, Array
-from simulator.errors import DeviceError
+from simulator.ir.dtypes import BOOL, FLOAT32, INT64, Array
+from simulator.ir.errors import DeviceError
+from simulator.ir.program import Program, TensorType, Value
 from simulator.primitives.control import Branch, Loop
-from simulator.program import Program, TensorType, Value
 
 RunGraph = Callable[[Graph, Sequence[Any]], list[Any]]
 ENDLESS = np.iinfo(np.int64).max

@@ -4,11 +4,11 @@ from math import prod
 
 from engine.frontend.registry import Known, chosen, operator
 from engine.frontend.tensor import Tensor, emit
-from simulator.dtypes import Shape
-from simulator.errors import DeviceError
+from simulator.ir.dtypes import Shape
+from simulator.ir.errors import DeviceError
+from simulator.ir.window import Window, channels_last
 from simulator.primitives.contraction import Convolution
 from simulator.primitives.overlap import OverlapAdd
-from simulator.window import Window, channels_last
 
 Ints = tuple[int, ...]
 AUTO_PADS = {"NOTSET": False, "": False, "VALID": False, "SAME_UPPER": True, "SAME_LOWER": True}

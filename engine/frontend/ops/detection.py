@@ -8,9 +8,9 @@ import numpy as np
 from engine.frontend.registry import chosen, operator
 from engine.frontend.stage import Deferred
 from engine.frontend.tensor import Tensor, apply, emit
-from simulator.dtypes import INT64, Array
-from simulator.errors import DeviceError
 from simulator.expr import operations as ops
+from simulator.ir.dtypes import INT64, Array
+from simulator.ir.errors import DeviceError
 from simulator.primitives.regions import AlignedRegionPool, SnappedRegionPool
 
 PAIRS_AT_ONCE = 1 << 14

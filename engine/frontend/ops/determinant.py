@@ -4,7 +4,7 @@ import numpy as np
 
 from engine.frontend.registry import operator
 from engine.frontend.tensor import Tensor, emit
-from simulator.errors import DeviceError
+from simulator.ir.errors import DeviceError
 from simulator.primitives.host import HostMap
 
 

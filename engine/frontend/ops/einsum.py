@@ -8,7 +8,7 @@ import numpy as np
 
 from engine.frontend.registry import operator
 from engine.frontend.tensor import Tensor, iota
-from simulator.errors import DeviceError
+from simulator.ir.errors import DeviceError
 
 ELLIPSIS_LABELS = "".join(map(chr, range(0x100, 0x140)))  # for the axes that "..." stands for
 TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")

@@ -5,9 +5,9 @@ from functools import reduce
 
 from engine.frontend.registry import chosen, operator
 from engine.frontend.tensor import Tensor, apply
-from simulator.dtypes import FLOAT64, is_float, kind, working_type
 from simulator.expr import operations as ops
 from simulator.expr.tree import Cast, Expr
+from simulator.ir.dtypes import FLOAT64, is_float, kind, working_type
 
 UNARY = {
     "Abs": ops.absolute,

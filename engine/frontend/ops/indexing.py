@@ -4,9 +4,9 @@ import numpy as np
 
 from engine.frontend.registry import chosen, operator
 from engine.frontend.tensor import Tensor, apply, emit, iota
-from simulator.dtypes import FLOAT64, is_float, kind
-from simulator.errors import DeviceError
 from simulator.expr import operations as ops
+from simulator.ir.dtypes import FLOAT64, is_float, kind
+from simulator.ir.errors import DeviceError
 from simulator.primitives.points import Addressing, AlongAxis, ByCoordinates, Pick, Scatter
 from simulator.primitives.reduce import Combiner
 

@@ -2,7 +2,7 @@
 
 from engine.frontend.registry import operator
 from engine.frontend.tensor import Tensor
-from simulator.dtypes import FLOAT64, is_integer
+from simulator.ir.dtypes import FLOAT64, is_integer
 
 
 @operator("MatMul")

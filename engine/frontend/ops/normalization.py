@@ -4,10 +4,10 @@ from math import prod
 
 from engine.frontend.registry import chosen, element_type, operator
 from engine.frontend.tensor import Tensor, apply, emit
-from simulator.errors import DeviceError
 from simulator.expr import operations as ops
+from simulator.ir.errors import DeviceError
+from simulator.ir.window import Window
 from simulator.primitives.pool import Pool
-from simulator.window import Window
 
 
 def _as_rows(x: Tensor, axis: int) -> Tensor:

@@ -6,9 +6,9 @@ import numpy as np
 
 from engine.frontend.registry import Known, chosen, operator
 from engine.frontend.tensor import Tensor, apply, emit, iota
-from simulator.errors import DeviceError
 from simulator.expr import operations as ops
 from simulator.expr.tree import Expr
+from simulator.ir.errors import DeviceError
 from simulator.primitives.join import Pad
 
 # Which of `last + 1` elements stands at a position that may lie outside them.

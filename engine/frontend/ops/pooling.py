@@ -8,12 +8,12 @@ import numpy as np
 from engine.frontend.ops.convolution import Ints, covered, cropped, window
 from engine.frontend.registry import Known, operator
 from engine.frontend.tensor import Tensor, apply, emit, iota
-from simulator.dtypes import INT64, Shape
 from simulator.expr import operations as ops
+from simulator.ir.dtypes import INT64, Shape
+from simulator.ir.window import Window
 from simulator.primitives.points import AlongAxis, Pick, Scatter
 from simulator.primitives.pool import Pool
 from simulator.primitives.reduce import ArgReduce
-from simulator.window import Window
 
 
 def _rounded_up(window: Window, spatial: Shape) -> Window:

@@ -11,10 +11,10 @@ from engine.frontend.ops.convolution import biased, conv
 from engine.frontend.ops.linear import matmul
 from engine.frontend.registry import element_type, operator
 from engine.frontend.tensor import Tensor, apply, iota
-from simulator.dtypes import FLOAT32, FLOAT64, DType, is_integer, working_type
-from simulator.errors import DeviceError
 from simulator.expr import operations as ops
 from simulator.expr.tree import Cast, Expr
+from simulator.ir.dtypes import FLOAT32, FLOAT64, DType, is_integer, working_type
+from simulator.ir.errors import DeviceError
 
 UINT8 = np.dtype(np.uint8)
 

@@ -9,8 +9,8 @@ from onnx import TensorProto, helper
 from engine.frontend.registry import Known, element_type, operator
 from engine.frontend.tensor import Tensor, apply, emit
 from engine.frontend.trace import Trace
-from simulator.dtypes import FLOAT32, FLOAT64, DType
 from simulator.expr import operations as ops
+from simulator.ir.dtypes import FLOAT32, FLOAT64, DType
 from simulator.primitives.generate import Random
 from simulator.primitives.reduce import Accumulate
 

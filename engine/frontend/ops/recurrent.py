@@ -10,10 +10,10 @@ from engine.frontend.ops.activations import ACTIVATIONS
 from engine.frontend.ops.indexing import gather_elements, reverse_sequence
 from engine.frontend.registry import chosen, operator
 from engine.frontend.tensor import Tensor, apply, concatenate, emit, iota
-from simulator.dtypes import INT64
-from simulator.errors import DeviceError
 from simulator.expr import operations as ops
 from simulator.expr.tree import Expr, Placeholder
+from simulator.ir.dtypes import INT64
+from simulator.ir.errors import DeviceError
 from simulator.primitives.recurrence import (
     GatedRecurrence,
     LongShortTermMemory,

@@ -5,8 +5,8 @@ from math import prod
 
 from engine.frontend.registry import Known, operator
 from engine.frontend.tensor import Tensor, apply, emit, iota
-from simulator.dtypes import FLOAT16
 from simulator.expr import operations as ops
+from simulator.ir.dtypes import FLOAT16
 from simulator.primitives.reduce import Accumulate, ArgReduce, Combiner
 
 Axes = Sequence[int]

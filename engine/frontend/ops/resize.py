@@ -9,9 +9,9 @@ import numpy as np
 
 from engine.frontend.registry import Known, chosen, operator
 from engine.frontend.tensor import Tensor, apply
-from simulator.dtypes import BOOL, FLOAT32, INT64, Array, is_float, is_integer
-from simulator.errors import DeviceError
 from simulator.expr import operations as ops
+from simulator.ir.dtypes import BOOL, FLOAT32, INT64, Array, is_float, is_integer
+from simulator.ir.errors import DeviceError
 
 
 class _Axis(NamedTuple):

@@ -9,12 +9,12 @@ from typing import NamedTuple
 from engine.frontend.ops.convolution import Ints, biased, conv, window
 from engine.frontend.registry import chosen, operator
 from engine.frontend.tensor import Tensor, apply, emit
-from simulator.dtypes import INT64
-from simulator.errors import DeviceError
 from simulator.expr import operations as ops
 from simulator.expr.tree import Cast, Expr
+from simulator.ir.dtypes import INT64
+from simulator.ir.errors import DeviceError
+from simulator.ir.window import channels_last
 from simulator.primitives.points import ByCoordinates, Pick
-from simulator.window import channels_last
 
 CUBIC = -0.75
 Weight = Callable[[Expr], Expr]

@@ -18,8 +18,8 @@ from engine.frontend.registry import Known, operator
 from engine.frontend.stage import Deferred, Driven
 from engine.frontend.tensor import Tensor, checked_axis, concatenate
 from engine.frontend.trace import Lowered
-from simulator.dtypes import INT64, Array
-from simulator.errors import DeviceError
+from simulator.ir.dtypes import INT64, Array
+from simulator.ir.errors import DeviceError
 
 Item = TypeVar("Item")
 Items = list[Any] | Symbol

@@ -9,8 +9,8 @@ import numpy as np
 from engine.frontend.registry import Known, chosen, operator
 from engine.frontend.tensor import Tensor, Traced, checked_axis, concatenate, emit
 from engine.frontend.trace import Trace
-from simulator.dtypes import Array
-from simulator.errors import DeviceError
+from simulator.ir.dtypes import Array
+from simulator.ir.errors import DeviceError
 from simulator.primitives.map import broadcast_shape
 from simulator.primitives.view import Slice
 

@@ -5,10 +5,10 @@ from math import log10
 from engine.frontend.registry import Known, element_type, operator
 from engine.frontend.tensor import Tensor, apply, emit, iota
 from engine.frontend.trace import Trace
-from simulator.dtypes import FLOAT64
-from simulator.errors import DeviceError
 from simulator.expr import operations as ops
 from simulator.expr.tree import Expr
+from simulator.ir.dtypes import FLOAT64
+from simulator.ir.errors import DeviceError
 from simulator.primitives.fourier import Fourier
 
 

@@ -14,11 +14,11 @@ from engine.frontend.registry import chosen, operator
 from engine.frontend.stage import Deferred
 from engine.frontend.tensor import Tensor, apply, emit
 from engine.limits import Limits
-from simulator.dtypes import BOOL, FLOAT32, INT32, INT64, STRING, Array
-from simulator.errors import DeviceError
 from simulator.expr import operations as ops
+from simulator.ir.dtypes import BOOL, FLOAT32, INT32, INT64, STRING, Array
+from simulator.ir.errors import DeviceError
+from simulator.ir.program import TensorType
 from simulator.primitives.host import HostMap
-from simulator.program import TensorType
 
 CASE_CHANGES: dict[str, Callable[[str], str]] = {
     "LOWER": str.lower,

@@ -1,6 +1,6 @@
 import pytest
 
-from simulator import blas
+from simulator.kernels import blas
 
 
 @pytest.fixture

@@ -11,9 +11,9 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 from engine.host.plan import HostPlan
 from simulator import Device
-from simulator.arena import Allocator
+from simulator.kernels.arena import Allocator
 from simulator.kernels.pieces import cut
-from simulator.team import Team
+from simulator.kernels.team import Team
 from tests.support.host import device_program, host_steps, model_of, weight
 from tests.support.models import normal
 

@@ -3,8 +3,8 @@ import pytest
 
 from engine import CompileOptions, InferenceSession
 from engine.passes.precision import halve_precision
-from simulator.tiles.stages import weights_of
-from simulator.verify import verify
+from simulator.chip.stages import weights_of
+from simulator.ir.verify import verify
 from tests.support.models import assert_close, normal, oracle, parse
 from tests.support.programs import traced
 

@@ -8,8 +8,8 @@ from engine.compiler import compile_program
 from engine.errors import DoesNotFit
 from engine.passes.recompute import MAX_CHAIN, recompute_marked
 from simulator import Device
-from simulator.program import Program
-from simulator.verify import verify
+from simulator.ir.program import Program
+from simulator.ir.verify import verify
 from tests.support.models import assert_close, normal, oracle, parse
 from tests.support.programs import checked, steps, traced
 from tests.support.random_graphs import RandomGraph

@@ -21,9 +21,9 @@ from engine.frontend.ops.quantization import scaled_matmul
 from engine.frontend.ops.reduce import softmax_over
 from engine.frontend.registry import Known
 from engine.frontend.tensor import Tensor, apply, concatenate, iota
-from simulator.dtypes import INT64
-from simulator.errors import DeviceError
 from simulator.expr import operations as ops
+from simulator.ir.dtypes import INT64
+from simulator.ir.errors import DeviceError
 
 
 def _visible(mask: Tensor, scores: Tensor) -> Tensor:

@@ -11,8 +11,8 @@ from engine.frontend.ops.linear import gemm, matmul, transposed
 from engine.frontend.ops.normalization import layer_norm, rms_norm
 from engine.frontend.registry import chosen, operator
 from engine.frontend.tensor import Tensor, apply, iota
-from simulator.dtypes import INT32
 from simulator.expr import operations as ops
+from simulator.ir.dtypes import INT32
 
 microsoft_operator = partial(operator, domain="com.microsoft")
 

@@ -22,9 +22,9 @@ from engine.frontend.ops.quantization import (
 from engine.frontend.ops.recurrent import lstm
 from engine.frontend.ops.reduce import softmax_over
 from engine.frontend.tensor import Tensor, apply, concatenate, iota
-from simulator.dtypes import FLOAT32
 from simulator.expr import operations as ops
-from simulator.window import channels_last as channels_last_order
+from simulator.ir.dtypes import FLOAT32
+from simulator.ir.window import channels_last as channels_last_order
 
 
 def _register_unary(name: str, function: Callable[..., Tensor]) -> None:

@@ -10,9 +10,9 @@ from engine.frontend.ops.normalization import divided_unless_zero, lp_normalizat
 from engine.frontend.ops.pad import pad
 from engine.frontend.registry import chosen
 from engine.frontend.tensor import Tensor, apply, concatenate, emit, iota
-from simulator.dtypes import FLOAT32, INT64, STRING, Array, is_float
-from simulator.errors import DeviceError
 from simulator.expr import operations as ops
+from simulator.ir.dtypes import FLOAT32, INT64, STRING, Array, is_float
+from simulator.ir.errors import DeviceError
 from simulator.primitives.host import HostMap
 
 

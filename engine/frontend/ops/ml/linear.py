@@ -20,10 +20,10 @@ from engine.frontend.ops.ml.scores import (
 )
 from engine.frontend.registry import chosen
 from engine.frontend.tensor import Tensor, apply, emit
-from simulator.constant import Constant
-from simulator.dtypes import FLOAT32, FLOAT64, Array
-from simulator.errors import DeviceError
 from simulator.expr import operations as ops
+from simulator.ir.constant import Constant
+from simulator.ir.dtypes import FLOAT32, FLOAT64, Array
+from simulator.ir.errors import DeviceError
 from simulator.primitives.host import HostMap
 
 SUREST = 1 - 1e-7  # libsvm's bound on the probability of one class over another

@@ -10,10 +10,10 @@ from engine.frontend.ops.normalization import divided_unless_zero
 from engine.frontend.ops.reduce import softmax_over
 from engine.frontend.registry import chosen, operator
 from engine.frontend.tensor import Tensor, apply, concatenate, emit
-from simulator.dtypes import FLOAT32, INT64, STRING, Array, DType
-from simulator.errors import DeviceError
 from simulator.expr import operations as ops
 from simulator.expr.tree import Expr
+from simulator.ir.dtypes import FLOAT32, INT64, STRING, Array, DType
+from simulator.ir.errors import DeviceError
 from simulator.primitives.reduce import ArgReduce
 
 ml_operator = partial(operator, domain="ai.onnx.ml")

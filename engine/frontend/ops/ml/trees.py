@@ -20,9 +20,9 @@ from engine.frontend.ops.ml.scores import (
 )
 from engine.frontend.registry import chosen
 from engine.frontend.tensor import Tensor, apply, emit
-from simulator.dtypes import FLOAT32, FLOAT64, Array, DType
-from simulator.errors import DeviceError
 from simulator.expr import operations as ops
+from simulator.ir.dtypes import FLOAT32, FLOAT64, Array, DType
+from simulator.ir.errors import DeviceError
 from simulator.primitives.forest import Branches, Forest, Test, TreeEnsemble
 from simulator.primitives.reduce import UFUNCS, Combiner, identity
 

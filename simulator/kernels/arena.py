@@ -9,7 +9,7 @@ from weakref import WeakSet
 
 import numpy as np
 
-from simulator.dtypes import Array, DType, Shape
+from simulator.ir.dtypes import Array, DType, Shape
 
 ALIGNMENT = 64
 FIRST_BYTES = 64 << 20  # address space only: a page costs nothing until it is touched

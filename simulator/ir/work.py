@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from simulator.dtypes import DType
+from simulator.ir.dtypes import DType
 
 
 class Elementwise(NamedTuple):

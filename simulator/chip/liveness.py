@@ -7,11 +7,11 @@ such as the squares of a variance, is added up as it is made and never stored.
 
 from dataclasses import dataclass
 
+from simulator.ir.program import Node, Program, Value
 from simulator.primitives.epilogue import WithEpilogue
 from simulator.primitives.map import Map
 from simulator.primitives.reduce import Reduce
 from simulator.primitives.view import View
-from simulator.program import Node, Program, Value
 
 
 @dataclass(eq=False, slots=True)

@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 from engine.passes.pipeline import PASSES, run_passes
-from simulator.dtypes import FLOAT16, FLOAT32
-from simulator.target import TARGETS, find_target
-from simulator.tiles.memory import TileMemory, spread
-from simulator.tiles.planner import plan_contraction
-from simulator.tiles.simulation import simulate
-from simulator.work import Contraction
+from simulator.chip.memory import TileMemory, spread
+from simulator.chip.planner import plan_contraction
+from simulator.chip.simulation import simulate
+from simulator.chip.target import TARGETS, find_target
+from simulator.ir.dtypes import FLOAT16, FLOAT32
+from simulator.ir.work import Contraction
 from tests.support.models import normal, parse
 from tests.support.programs import traced
 

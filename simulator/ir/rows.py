@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from simulator.dtypes import Array, Shape
+from simulator.ir.dtypes import Array, Shape
 
 Labels: TypeAlias = Array
 LABEL_TYPE = np.dtype(np.int16)

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from simulator.dtypes import Array, DType, Shape
-from simulator.program import Program
+from simulator.ir.dtypes import Array, DType, Shape
+from simulator.ir.program import Program
 
 Routine = Callable[[Sequence[Array]], list[Array]]
 

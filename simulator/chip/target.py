@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from simulator.errors import DeviceError
+from simulator.ir.errors import DeviceError
 
 MAX_IPUS = 64
 

@@ -14,11 +14,11 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from simulator.dtypes import Array
-from simulator.program import TensorType, Value
+from simulator.ir.dtypes import Array
+from simulator.ir.program import TensorType, Value
 
 if TYPE_CHECKING:
-    from simulator.primitive import Primitive
+    from simulator.ir.primitive import Primitive
 
 SMALL_BYTES = 16 << 10
 

@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from simulator.errors import DeviceError
-from simulator.program import Value
-from simulator.verify import verify
+from simulator.ir.errors import DeviceError
+from simulator.ir.program import Value
+from simulator.ir.verify import verify
 from tests.support.models import parse
 from tests.support.programs import traced
 

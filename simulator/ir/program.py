@@ -12,11 +12,11 @@ from functools import cached_property
 from math import prod
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from simulator.dtypes import DType, Shape
+from simulator.ir.dtypes import DType, Shape
 
 if TYPE_CHECKING:
-    from simulator.constant import Constant
-    from simulator.primitive import Primitive
+    from simulator.ir.constant import Constant
+    from simulator.ir.primitive import Primitive
 
 # "recomputed" is on the copy that makes a value a second time.
 Mark = Literal["checkpoint", "recompute", "recomputed"] | None

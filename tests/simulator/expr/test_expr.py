@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from simulator import expr
-from simulator.errors import DeviceError
 from simulator.expr import Cast, Const, ConstHalf, Placeholder
 from simulator.expr.codelet import find_codelet
+from simulator.ir.errors import DeviceError
 from simulator.primitives.map import Map
 
 _1, _2, _3, _4, _5, _6 = map(Placeholder, range(1, 7))

@@ -7,7 +7,7 @@ from queue import SimpleQueue
 
 import numpy as np
 
-from simulator.dtypes import Array
+from simulator.ir.dtypes import Array
 
 # numpy copies a broadcast operand into a buffer, unless a row is about as long as the buffer.
 BUFFER_ELEMENTS = 2048

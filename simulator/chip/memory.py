@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from simulator.dtypes import Array
+from simulator.ir.dtypes import Array
 
 GRAIN_BYTES = 8  # a vector, which is never split between tiles
 MIN_SHARE_BYTES = 128  # less than this is not worth a tile's while

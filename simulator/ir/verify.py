@@ -1,7 +1,7 @@
 """The rules that every program obeys. Tests check them after each pass."""
 
-from simulator.errors import DeviceError
-from simulator.program import Program, Value
+from simulator.ir.errors import DeviceError
+from simulator.ir.program import Program, Value
 
 
 def verify(program: Program) -> None:

@@ -11,9 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from simulator.dtypes import Array
-from simulator.target import Target
-from simulator.tiles.cost import (
+from simulator.chip.cost import (
     EXCHANGE_BYTES_PER_CYCLE,
     EXCHANGE_START_CYCLES,
     FREE,
@@ -22,7 +20,9 @@ from simulator.tiles.cost import (
     SYNC_CYCLES,
     Cost,
 )
-from simulator.work import Contraction
+from simulator.chip.target import Target
+from simulator.ir.dtypes import Array
+from simulator.ir.work import Contraction
 
 WORKERS = 6  # they take turns, so one cycle of a worker is six of its tile
 WIDE_PARTIAL_UNITS = 8  # the matrix units that can add halves into float32 partials

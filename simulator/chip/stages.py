@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, pairwise
 
-from simulator.constant import Constant
-from simulator.program import Node, Program, Value
-from simulator.tiles.liveness import Buffer
+from simulator.chip.liveness import Buffer
+from simulator.ir.constant import Constant
+from simulator.ir.program import Node, Program, Value
 
 TOLERANCE = 0.01  # of the fullest stage's bytes, at which the search stops
 

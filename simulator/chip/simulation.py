@@ -7,17 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from simulator.dtypes import Array
+from simulator.chip.cost import FREE, SYNC_CYCLES, Cost, in_turn
+from simulator.chip.estimate import Estimate
+from simulator.chip.liveness import Buffer, find_buffers
+from simulator.chip.memory import Allocation, TileMemory, place_weights
+from simulator.chip.stages import split_stages, weights_of
+from simulator.chip.target import Target
+from simulator.chip.timing import Pricer, link_cost
+from simulator.ir.dtypes import Array
+from simulator.ir.program import Node, Program, Value
+from simulator.ir.work import Work
 from simulator.primitives.control import Loop
-from simulator.program import Node, Program, Value
-from simulator.target import Target
-from simulator.tiles.cost import FREE, SYNC_CYCLES, Cost, in_turn
-from simulator.tiles.estimate import Estimate
-from simulator.tiles.liveness import Buffer, find_buffers
-from simulator.tiles.memory import Allocation, TileMemory, place_weights
-from simulator.tiles.stages import split_stages, weights_of
-from simulator.tiles.timing import Pricer, link_cost
-from simulator.work import Work
 
 # The allowance for code, on every tile. Steps that do the same work share theirs.
 RUNTIME_BYTES = 16 << 10  # stacks, and the library's vertices

@@ -10,11 +10,11 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from simulator.dtypes import Array
-from simulator.program import Node, Program, TensorType, Value
-from simulator.rows import Labels, RowsMix
-from simulator.work import Work
-from simulator.workspace import Heap, Workspace
+from simulator.ir.dtypes import Array
+from simulator.ir.program import Node, Program, TensorType, Value
+from simulator.ir.rows import Labels, RowsMix
+from simulator.ir.work import Work
+from simulator.ir.workspace import Heap, Workspace
 
 Kernel = Callable[..., object]  # takes the inputs and then the outputs, and fills the outputs
 

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from simulator.dtypes import Array, Shape
-from simulator.errors import DeviceError
+from simulator.ir.dtypes import Array, Shape
+from simulator.ir.errors import DeviceError
 
 
 class Window(NamedTuple):

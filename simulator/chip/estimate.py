@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from simulator.program import Program
+from simulator.ir.program import Program
 
 
 @dataclass(frozen=True)

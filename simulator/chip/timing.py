@@ -2,8 +2,7 @@
 
 from math import ceil
 
-from simulator.target import Target
-from simulator.tiles.cost import (
+from simulator.chip.cost import (
     EXCHANGE_BYTES_PER_CYCLE,
     EXCHANGE_START_CYCLES,
     LAUNCH_CYCLES,
@@ -12,9 +11,10 @@ from simulator.tiles.cost import (
     Cost,
     in_turn,
 )
-from simulator.tiles.memory import spread
-from simulator.tiles.planner import plan_contraction
-from simulator.work import Contraction, Elementwise, HostWork, Rearrangement, Reduction, Work
+from simulator.chip.memory import spread
+from simulator.chip.planner import plan_contraction
+from simulator.chip.target import Target
+from simulator.ir.work import Contraction, Elementwise, HostWork, Rearrangement, Reduction, Work
 
 LINK_LATENCY_SECONDS = 0.65e-6
 HOST_LATENCY_SECONDS = 8.8e-6

@@ -1,0 +1,1 @@
+"""Programs, their values and types, and what a primitive declares. All else builds on it."""
