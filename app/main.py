@@ -11,19 +11,18 @@ from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 
 from app import VERSION
-from app.access import Access
-from app.bodies import Bodies
 from app.errors import error_response
-from app.gate import Gate
-from app.pages import console
+from app.http.access import Access
+from app.http.bodies import Bodies
+from app.http.gate import Gate
+from app.http.routes import console, inference, inspection, models, repository, server, sessions
+from app.http.routes.dependencies import MODEL_PREFIXES, Services
+from app.pool import Pool
 from app.protocol.schemas import Error
 from app.repository.registry import Registry
 from app.repository.sessions import Sessions
 from app.repository.store import Store
-from app.routes import inference, inspection, models, repository, server, sessions
-from app.routes.dependencies import MODEL_PREFIXES, Services
 from app.settings import Settings
-from engine.pool import Pool
 
 ROUTERS = [server.router, repository.router, sessions.router, console.router]
 MODEL_ROUTERS = [

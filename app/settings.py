@@ -7,8 +7,8 @@ from typing import Any, Literal
 from pydantic import Field, FilePath
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from app.pool import PoolSettings
 from engine.limits import Limits
-from engine.pool import PoolSettings
 from simulator.chip.target import TARGETS
 
 MIB, GIB = 1 << 20, 1 << 30

@@ -24,9 +24,9 @@ import onnx
 import onnxruntime
 from tritonclient import http
 
+from app.pool.host import resident_bytes
 from benchmarks.zoo import error_of, infer, peer_session, read_case, standard_for, upload
 from engine import CompileOptions, InferenceSession
-from engine.pool.host import resident_bytes
 from simulator import Device
 from simulator.kernels.blas import kernel_name
 from tests.support.models import normal, parse

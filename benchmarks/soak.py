@@ -26,8 +26,8 @@ import onnx
 from tritonclient import http
 from tritonclient.utils import InferenceServerException
 
+from app.pool.host import resident_bytes
 from benchmarks.serving import servers
-from engine.pool.host import resident_bytes
 from tests.support.models import assert_close, normal, oracle, parse
 from tests.support.triton_client import tensors
 

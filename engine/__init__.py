@@ -5,7 +5,7 @@ from engine.builder import Builder
 from engine.dataflow import AnchorReturnType, DataFlow
 from engine.options import CompileOptions
 from engine.profile import Profile
-from engine.runtime.session import InferenceSession
+from engine.session import InferenceSession
 
 __all__ = [
     "AnchorReturnType",

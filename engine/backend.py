@@ -8,7 +8,7 @@ from onnx import ModelProto
 from onnx.backend.base import BackendRep, namedtupledict
 
 from engine.errors import InvalidInput, InvalidOption
-from engine.runtime.session import InferenceSession
+from engine.session import InferenceSession
 
 __all__ = ["prepare", "run_model", "supports_device"]
 

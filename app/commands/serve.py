@@ -16,7 +16,7 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from app import VERSION
-from app.direct import DirectConnection
+from app.http.direct import DirectConnection
 from app.logs import log, log_to_stderr
 from app.main import create_app
 from app.protocol.schemas import EXAMPLE_REQUEST

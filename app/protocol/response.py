@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import orjson
 
+from app.pool import Reply
 from app.protocol.interface import Interface
 from app.protocol.request import InferenceRequest
 from app.protocol.tensors import to_binary, to_json
 from engine.datatypes import datatype_name
-from engine.pool import Reply
 from simulator.ir.dtypes import STRING, Array
 
 

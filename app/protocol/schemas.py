@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from app.pool import DeviceStatus
 from engine.batching.verdict import Verdict
 from engine.options import CompileOptions, Partials, Precision, Recompute
-from engine.pool import DeviceStatus
 
 Parameters = dict[str, Any]
 State = Literal["READY", "UNAVAILABLE"]

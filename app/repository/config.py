@@ -8,11 +8,11 @@ from typing import Any, Self
 
 from google.protobuf import json_format, text_format
 
+from app.pool import QueuePolicy, Scheduling
 from app.repository.config_schema import ModelConfig, enum_name
 from app.repository.names import path_within, read_text_within
 from app.repository.store import CONFIG_FILE, MODEL_FILE
 from engine.errors import InvalidModel
-from engine.pool import QueuePolicy, Scheduling
 
 _REFUSED = (
     "sequence_batching",

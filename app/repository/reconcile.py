@@ -5,13 +5,13 @@ from dataclasses import replace
 from math import prod
 from typing import Any
 
+from app.pool import PooledModel
 from app.protocol.interface import Interface, Reshape, declared_shape
 from app.repository.config import Config
 from app.repository.config_schema import CONFIG_TYPES, as_json, enum_name
 from app.repository.names import read_text_within
 from engine.datatypes import datatype_name
 from engine.errors import InvalidModel
-from engine.pool import PooledModel
 from engine.signature import DYNAMIC, Signature, TensorSpec
 
 _TYPE_NAMES = {dtype: name for name, dtype in CONFIG_TYPES.items()}

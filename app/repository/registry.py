@@ -15,6 +15,7 @@ from weakref import WeakValueDictionary
 
 from app.errors import Conflict, NotFound, NotReady
 from app.logs import log
+from app.pool import Pool
 from app.repository.config import Config
 from app.repository.names import MODEL_NAME, check_model_name
 from app.repository.served import Served, load_version, locate
@@ -23,7 +24,6 @@ from app.repository.uploads import write_encoded
 from app.settings import Settings
 from engine.errors import EngineError, InvalidModel
 from engine.options import CompileOptions
-from engine.pool import Pool
 
 UNLOADED = "unloaded"
 NOT_CHOSEN = "left out by version_policy"

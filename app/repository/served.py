@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from app.logs import log
+from app.pool import ModelSpec, ModelStats, Pool, PooledModel
 from app.protocol.form import checked_shape
 from app.protocol.interface import Interface
 from app.protocol.tensors import from_binary
@@ -21,7 +22,6 @@ from app.repository.store import CONFIG_FILE, MODEL_FILE, RECORD_FILE
 from app.settings import Settings
 from engine.errors import InvalidModel, LimitExceeded, Refusal
 from engine.options import CompileOptions
-from engine.pool import ModelSpec, ModelStats, Pool, PooledModel
 from engine.signature import TensorSpec
 from simulator.ir.dtypes import STRING, Array
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from app.errors import Conflict, NotFound
+from app.pool import Pool, Scheduling
 from app.repository.config import Config
 from app.repository.records import SessionRecord
 from app.repository.served import Served, load_version, locate
 from app.repository.store import Store
 from app.settings import Settings
-from engine.pool import Pool, Scheduling
 
 
 class Session(NamedTuple):

@@ -12,10 +12,10 @@ from engine.frontend.model import Model, Symbol
 from engine.frontend.parts import Part
 from engine.frontend.stage import Form, Stage, trace_stage
 from engine.frontend.trace import Rules
-from engine.graph import GraphView, view_graph
-from engine.host.binder import KernelFault
 from engine.options import CompileOptions
+from engine.plan.binder import KernelFault
 from engine.profile import Profile, check_fit, profile_model
+from engine.profile.graph import GraphView, view_graph
 from engine.runtime.cache import Cache, Counters
 from engine.runtime.executable import Executable, State, forms_of, owned
 from engine.runtime.requests import Shapes, checked_inputs, checked_shapes

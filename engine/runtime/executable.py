@@ -9,8 +9,8 @@ import numpy as np
 from engine.compiler import compile_program
 from engine.frontend.model import Symbol
 from engine.frontend.stage import Form, Place, Stage
-from engine.host.plan import HostPlan
 from engine.options import CompileOptions
+from engine.plan.plan import HostPlan
 from simulator.device import Device
 from simulator.ir.constant import Constant
 from simulator.ir.dtypes import Array

@@ -9,7 +9,7 @@ from email import message_from_bytes
 import numpy as np
 import pytest
 
-from app.direct import Head
+from app.http.direct import Head
 from tests.support.server import Server, request, wait_until
 from tests.support.serving import ADD, ADD_INPUTS, HOLDING, ROW, times, waiting
 from tests.support.workloads import stopped, wait_for_busy

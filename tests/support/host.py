@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from engine.host.plan import HostPlan
-from engine.host.tune import tune
 from engine.passes.pipeline import PASSES, run_passes
+from engine.plan.plan import HostPlan
+from engine.plan.tune import tune
 from simulator import Device
 from simulator.ir.verify import verify
 from simulator.ir.workspace import interpret

@@ -1,0 +1,1 @@
+"""Everything between a socket and the repository: the gate, bodies, metrics and routes."""

@@ -1,0 +1,167 @@
+"""Reads request bodies within their limits, which hold while streaming and after decompression."""
+
+import asyncio
+import zlib
+from collections.abc import AsyncIterator, Iterator
+from typing import Self, TypeVar, cast
+
+from pydantic import BaseModel, ValidationError
+from starlette.requests import Request
+from starlette.types import Message
+
+from app.errors import Disconnected, Stalled, TooLarge, UnknownEncoding, as_refusal
+from app.http.alarms import Alarms
+from app.protocol.compression import WINDOW_BITS
+from app.protocol.documents import parse_object
+from app.settings import MIB, Settings
+from engine.errors import Overloaded, Refusal
+
+PATIENCE_SECONDS = 0.02  # most small bodies, and answers, come before it is worth watching them
+
+Schema = TypeVar("Schema", bound=BaseModel)
+Result = TypeVar("Result")
+
+
+class Bodies:
+    """One for the server, as it counts the bytes that all requests hold together."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.buffered_bytes = 0
+        self.stalls = Alarms(settings.read_timeout)
+        self.patience = Alarms(PATIENCE_SECONDS)
+
+    def has_room(self, size: int) -> bool:
+        """For an inference's body."""
+        settings = self.settings
+        room = min(settings.max_request_bytes, settings.max_buffered_bytes - self.buffered_bytes)
+        return size <= room
+
+    def open(self, request: Request, setting: str = "max_request_bytes") -> "Body":
+        return Body(self, request, setting)
+
+    async def parse(
+        self, request: Request, schema: type[Schema], setting: str = "max_request_bytes"
+    ) -> Schema:
+        """A JSON body, whatever its Content-Type. No body is an empty object."""
+        with self.open(request, setting) as body:
+            text = await body.read() or b"{}"
+            document = await asyncio.to_thread(parse_object, text, self.settings)
+        try:
+            return schema.model_validate(document)
+        except ValidationError as error:
+            raise as_refusal(error) from error
+
+
+class Body:
+    """What `read` returns counts against --max-buffered-bytes until the `with` block ends."""
+
+    def __init__(self, bodies: Bodies, request: Request, setting: str) -> None:
+        self.headers: dict[bytes, bytes] = dict(request.scope["headers"])
+        self._bodies, self._receive, self._setting = bodies, request.receive, setting
+        self._limit: int = getattr(bodies.settings, setting)
+        self._received_bytes = self._held_bytes = 0
+        self._has_more = True
+        encoding = self.headers.get(b"content-encoding", b"").lower()
+        self._encoding = b"" if encoding == b"identity" else encoding
+        self._check(int(self.headers.get(b"content-length", 0)))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bodies.buffered_bytes -= self._held_bytes
+
+    async def read(self) -> bytes:
+        if self._encoding:
+            return b"".join([self._hold(piece) async for piece in self.stream()])
+        chunks = []
+        while self._has_more:
+            chunks.append(self._hold(await self._next_chunk()))
+        return b"".join(chunks)
+
+    async def stream(self) -> AsyncIterator[bytes]:
+        inflater = _Inflater(self._encoding.decode("latin-1")) if self._encoding else None
+        size = 0
+        while self._has_more:
+            chunk = await self._next_chunk()
+            for piece in inflater.feed(chunk, is_last=not self._has_more) if inflater else [chunk]:
+                self._check(size := size + len(piece))
+                yield piece
+                await asyncio.sleep(0)  # one chunk can inflate a thousand times over
+
+    async def unless_disconnected(self, future: asyncio.Future[Result]) -> Result:
+        """Cancel `future` if the client leaves, which is all that it can do after the body."""
+        watcher: asyncio.Future[Message] | None = None
+
+        def watch() -> None:
+            nonlocal watcher
+            watcher = asyncio.ensure_future(self._receive())
+            watcher.add_done_callback(lambda _: future.cancel())
+
+        self._bodies.patience.set(watch)
+        try:
+            return await future
+        except asyncio.CancelledError:
+            if watcher and watcher.done():
+                raise Disconnected("the client left before its answer") from None
+            raise
+        finally:
+            self._bodies.patience.cancel(watch)
+            if watcher:
+                watcher.cancel()
+
+    async def _next_chunk(self) -> bytes:
+        stalls, task = self._bodies.stalls, cast("asyncio.Task[None]", asyncio.current_task())
+        stalls.set(task.cancel)
+        try:
+            message = await self._receive()
+        except asyncio.CancelledError:
+            if stalls.cancel(task.cancel) or task.uncancel():
+                raise
+            raise Stalled(f"the body stalled for {stalls.seconds:g} s (--read-timeout)") from None
+        finally:
+            stalls.cancel(task.cancel)
+        if message["type"] == "http.disconnect":
+            raise Disconnected("the client left before it had sent the body")
+        chunk: bytes = message.get("body", b"")
+        self._has_more = message.get("more_body", False)
+        self._received_bytes += len(chunk)
+        self._check(self._received_bytes)
+        return chunk
+
+    def _hold(self, chunk: bytes) -> bytes:
+        bodies = self._bodies
+        self._held_bytes += len(chunk)
+        bodies.buffered_bytes += len(chunk)
+        if bodies.buffered_bytes > bodies.settings.max_buffered_bytes:
+            subject = "the size of the requests in progress"
+            raise Overloaded(bodies.settings.over_limit("max_buffered_bytes", subject))
+        return chunk
+
+    def _check(self, size: int) -> None:
+        if size > self._limit:
+            subject = f"the body, of {size:,} bytes or more,"
+            raise TooLarge(self._bodies.settings.over_limit(self._setting, subject))
+
+
+class _Inflater:
+    def __init__(self, encoding: str) -> None:
+        if encoding not in WINDOW_BITS:
+            raise UnknownEncoding(
+                f"Content-Encoding is {encoding!r}, but must be one of gzip, deflate or identity"
+            )
+        self._encoding = encoding
+        self._stream = zlib.decompressobj(WINDOW_BITS[encoding])
+
+    def feed(self, chunk: bytes, *, is_last: bool) -> Iterator[bytes]:
+        try:
+            while piece := self._stream.decompress(chunk, MIB):
+                yield piece
+                chunk = self._stream.unconsumed_tail
+        except zlib.error as error:
+            raise Refusal(f"the body is not valid {self._encoding}: {error}") from error
+        if self._stream.unused_data:
+            raise Refusal(f"the body goes on after the end of its {self._encoding} stream")
+        if is_last and not self._stream.eof:
+            raise Refusal(f"the body's {self._encoding} stream is cut short")

@@ -1,0 +1,184 @@
+"""Answers small inferences straight from their connection.
+
+The tasks and messages of ASGI cost more than such a request does, so a connection keeps its bytes
+back from uvicorn and serves it by callbacks. If anything unusual happens, at any stage, it hands
+those bytes over after all. So the app has the only code for refusals, logs and large bodies.
+"""
+
+import asyncio
+import logging
+from functools import lru_cache
+from typing import Any
+
+import httptools
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from app.http.gate import choose_id
+from app.http.routes.dependencies import Services
+from app.http.routes.inference import INFER_PATH, SUBMITTED, Submitted, encode, is_small, submit
+from app.logs import log
+from app.pool import Reply
+from app.protocol.request import LENGTH_KEY, decode_request
+from engine.errors import EngineError
+
+MAX_HEAD_BYTES, MAX_BODY_BYTES = 4 << 10, 64 << 10
+END_OF_HEAD = b"\r\n\r\n"
+UNUSUAL_HEADERS = frozenset({b"content-encoding", b"expect", b"transfer-encoding", b"upgrade"})
+
+
+class Head:
+    """The start of a request, as httptools reads it. `model` is None unless it can go directly."""
+
+    def __init__(self, text: bytes) -> None:
+        self.size = len(text)
+        self.headers: dict[bytes, bytes] = {}
+        self.model: tuple[str, ...] | None = None  # its name and version
+        self.body_bytes = 0
+        self._path = b""
+        self._parser = httptools.HttpRequestParser(self)
+        try:
+            self._parser.feed_data(text)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self.model = None
+        del self._parser
+
+    def on_url(self, url: bytes) -> None:
+        self._path += url
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.headers[name.lower()] = value.rstrip(b" \t")
+
+    def on_headers_complete(self) -> None:
+        self.body_bytes = int(self.headers.get(b"content-length", 0))
+        if (
+            (self._parser.get_method(), self._parser.get_http_version()) == (b"POST", "1.1")
+            and self._parser.should_keep_alive()
+            and 0 < self.body_bytes <= MAX_BODY_BYTES
+            and UNUSUAL_HEADERS.isdisjoint(self.headers)
+            and (path := INFER_PATH.fullmatch(self._path.decode("ascii")))
+        ):
+            self.model = path.groups()
+
+
+_read_head = lru_cache(maxsize=1024)(Head)  # a client sends the same few again and again
+
+
+class DirectConnection(HttpToolsProtocol):
+    _head: Head
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self._services: Services = self.app_state["services"]
+        self._is_parsing = False  # uvicorn has a part of some request
+        self._held = b""  # the request that uvicorn has not seen
+        self._submitted: Submitted | None = None
+        self._has_answered = False  # since the idle timer was set
+
+    def data_received(self, data: bytes) -> None:
+        if not (self._held or self._may_hold(data)):
+            return super().data_received(data)
+        self._held += data
+        missing = self._head.size + self._head.body_bytes - len(self._held)
+        if missing > 0:
+            self._services.bodies.patience.set(self._end_patience)
+        elif missing < 0:  # the next request has come already
+            self._hand_over()
+        else:  # after the loop has read its other connections, so one look at the disk serves all
+            self.loop.call_soon(self._begin, self._held)
+        return None
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self._submitted:
+            self._submitted[2].cancel()
+        self._hand_over()
+        super().connection_lost(exc)
+
+    def shutdown(self) -> None:
+        self._hand_over()
+        super().shutdown()
+
+    def timeout_keep_alive_handler(self) -> None:
+        """Setting the timer again when it rings is cheaper than doing so for every request."""
+        if self._held or self._has_answered:
+            self._has_answered = False
+            self.on_response_complete()
+        else:
+            super().timeout_keep_alive_handler()
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._is_parsing = True
+        if self._submitted:
+            self.scope[SUBMITTED] = self._submitted  # type: ignore[literal-required]
+            self._release()
+
+    def on_message_complete(self) -> None:
+        super().on_message_complete()
+        self._is_parsing = False
+
+    def _may_hold(self, data: bytes) -> bool:
+        if self._is_parsing or (self.cycle and not self.cycle.response_complete):
+            return False
+        end = data.find(END_OF_HEAD, 0, MAX_HEAD_BYTES)
+        if end < 0 or not data.startswith(b"POST ") or log.isEnabledFor(logging.DEBUG):
+            return False
+        self._head = _read_head(data[: end + len(END_OF_HEAD)])
+        return self._head.model is not None
+
+    def _end_patience(self) -> None:
+        if not self._submitted:  # the app times a body that stalls
+            self._hand_over()
+
+    def _hand_over(self) -> None:
+        data, self._held = self._held, b""
+        if data:
+            super().data_received(data)
+
+    def _begin(self, data: bytes) -> None:
+        if data is not self._held:
+            return None
+        app, head = self._services, self._head
+        name, version = head.model or ()
+        try:
+            app.access.check_source(head.headers)
+            app.access.check_reader(head.headers)
+            entry = app.registry.current(name)
+            if entry is None or not app.bodies.has_room(head.body_bytes):
+                return self._hand_over()
+            served, length = entry.find(version), head.headers.get(LENGTH_KEY)
+            call = decode_request(data[head.size :], length, served.interface, app.settings)
+        except Exception:  # nothing has been done yet, and the app will meet the same fault
+            return self._hand_over()
+        try:
+            future = submit(app, served, call)
+        except EngineError as error:
+            future = self.loop.create_future()
+            future.set_exception(error)
+        app.bodies.buffered_bytes += head.body_bytes
+        self._submitted = served, call, future
+        return future.add_done_callback(self._finish)
+
+    def _release(self) -> None:
+        self._services.bodies.buffered_bytes -= self._head.body_bytes
+        self._submitted = None
+
+    def _finish(self, future: asyncio.Future[Reply]) -> None:
+        has_failed = future.cancelled() or future.exception()
+        if not self._submitted or self._submitted[2] is not future:
+            return None
+        if has_failed or self.flow.write_paused or not is_small(future.result()):
+            return self._hand_over()
+        (served, call, _), asked = self._submitted, self._head.headers
+        try:
+            body, headers = encode(call, future.result(), served.interface, asked)
+        except Exception:
+            return self._hand_over()
+        self._release()
+        self._held = b""
+        lines = b"".join([b"%b: %b\r\n" % header for header in headers])
+        self.transport.write(
+            b"HTTP/1.1 200 OK\r\n%bx-request-id: %b\r\ncontent-length: %d\r\n\r\n%b"
+            % (lines, choose_id(asked), len(body), body)
+        )
+        self._has_answered = True
+        return None if self.timeout_keep_alive_task else self.on_response_complete()

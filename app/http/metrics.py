@@ -1,0 +1,101 @@
+"""The pool's counters: as Triton's statistics, and as Prometheus metrics under Triton's names."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, get_args
+
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
+
+from app.pool import DeviceStatus, ModelStats
+from app.pool.stats import BatchStats, FailureReason
+from app.repository.served import Served
+
+# Triton's counters have no `_total`, which a Prometheus counter must have, so they are untyped.
+_MODEL_METRICS: list[tuple[str, str, str, Callable[[ModelStats], float]]] = [
+    ("request_success", "unknown", "Requests answered", lambda s: s.count),
+    ("count", "unknown", "Rows inferred", lambda s: s.inference_count),
+    ("exec_count", "unknown", "Runs", lambda s: s.execution_count),
+    ("request_duration_us", "unknown", "Time in all", lambda s: s.success_ns // 1000),
+    ("queue_duration_us", "unknown", "Time queued", lambda s: s.queue_ns // 1000),
+    ("compute_input_duration_us", "unknown", "Time merging", lambda s: s.merge_ns // 1000),
+    ("compute_infer_duration_us", "unknown", "Time running", lambda s: s.run_ns // 1000),
+    ("compute_output_duration_us", "unknown", "Time parting", lambda s: s.split_ns // 1000),
+    ("pending_request_count", "gauge", "Requests that wait", lambda s: s.pending),
+]
+_DEVICE_METRICS: list[tuple[str, str, str, Callable[[DeviceStatus], float]]] = [
+    ("nv_gpu_utilization", "gauge", "Share of time busy", lambda d: d.utilisation),
+    ("nv_gpu_memory_used_bytes", "gauge", "The worker's memory", lambda d: d.memory.resident_bytes),
+    ("nv_gpu_memory_total_bytes", "gauge", "The worker's limit", lambda d: d.memory.limit_bytes),
+    ("ipuserve_device_up", "gauge", "1 if its worker runs", lambda d: d.state != "starting"),
+    ("ipuserve_device_models", "gauge", "Resident models", lambda d: len(d.models)),
+    ("ipuserve_device_weight_bytes", "gauge", "Resident weights", lambda d: d.memory.weight_bytes),
+    ("ipuserve_device_restarts", "counter", "Workers replaced", lambda d: d.restarts),
+    ("ipuserve_compiles", "counter", "Executables compiled", lambda d: d.compiles),
+    ("ipuserve_cache_hits", "counter", "Executables reused", lambda d: d.cache_hits),
+]
+
+
+@dataclass(eq=False)
+class Metrics(Collector):
+    models: Sequence[Served]
+    devices: Sequence[DeviceStatus]
+
+    def collect(self) -> Iterator[Metric]:
+        for suffix, type, help, of_model in _MODEL_METRICS:
+            metric = Metric(f"nv_inference_{suffix}", help, type)
+            for served in self.models:
+                metric.add_sample(metric.name, served.model.labels, of_model(served.model.stats))
+            yield metric
+
+        metric = Metric("nv_inference_request_failure", "Requests that failed", "unknown")
+        for served in self.models:
+            for reason in get_args(FailureReason):
+                labels = {**served.model.labels, "reason": reason}
+                metric.add_sample(metric.name, labels, served.model.stats.failures[reason])
+        yield metric
+
+        for name, type, help, of_device in _DEVICE_METRICS:
+            metric = Metric(name, help, type)
+            sample = f"{name}_total" if type == "counter" else name
+            label = "gpu_uuid" if name.startswith("nv_") else "device"
+            for device in self.devices:
+                metric.add_sample(sample, {label: str(device.id)}, of_device(device))
+            yield metric
+
+
+def statistics(served: Served) -> dict[str, Any]:
+    stats = served.model.stats
+    return {
+        "name": served.name,
+        "version": served.version,
+        "last_inference": stats.last_inference,
+        "inference_count": stats.inference_count,
+        "execution_count": stats.execution_count,
+        "inference_stats": {
+            "success": _duration(stats.count, stats.success_ns),
+            "fail": _duration(stats.failures.total(), stats.failure_ns),
+            "queue": _duration(stats.count, stats.queue_ns),
+            **_phases(stats),
+            "cache_hit": _duration(0, 0),
+            "cache_miss": _duration(0, 0),
+        },
+        "batch_stats": [
+            {"batch_size": size, **_phases(stats.batch_stats[size])}
+            for size in sorted(stats.batch_stats)
+        ],
+        "response_stats": {},
+        "memory_usage": [{"type": "CPU", "id": 0, "byte_size": served.model.weight_bytes}],
+    }
+
+
+def _phases(stats: BatchStats) -> dict[str, Any]:
+    return {
+        "compute_input": _duration(stats.count, stats.merge_ns),
+        "compute_infer": _duration(stats.count, stats.run_ns),
+        "compute_output": _duration(stats.count, stats.split_ns),
+    }
+
+
+def _duration(count: int, ns: int) -> dict[str, int]:
+    return {"count": count, "ns": ns}

@@ -1,0 +1,61 @@
+"""The server as a whole: health, metadata, devices and metrics."""
+
+from typing import Any
+
+from fastapi import APIRouter, Response
+from fastapi.responses import PlainTextResponse
+from prometheus_client import generate_latest
+
+from app import VERSION
+from app.errors import NotReady
+from app.http.metrics import Metrics, statistics
+from app.http.routes.dependencies import App
+from app.protocol.schemas import Devices, ServerMetadata
+
+router = APIRouter(tags=["server"])
+
+EXTENSIONS = [
+    "binary_tensor_data",
+    "classification",
+    "model_configuration",
+    "model_repository",
+    "model_repository(unload_dependents)",
+    "parameters",
+    "schedule_policy",
+    "statistics",
+]
+
+
+@router.get("/v2/health/live")
+async def live() -> dict[str, bool]:
+    return {"live": True}
+
+
+@router.get("/v2/health/ready")
+async def ready(app: App) -> dict[str, bool]:
+    """A broken model does not make the server unready."""
+    if not app.pool.ready:
+        raise NotReady("the server is stopping")
+    return {"ready": True}
+
+
+@router.get("/v2")
+@router.get("/v2/", include_in_schema=False)
+async def server_metadata() -> ServerMetadata:
+    return ServerMetadata(name="ipuserve", version=VERSION, extensions=EXTENSIONS)
+
+
+@router.get("/v2/devices")
+async def devices(app: App) -> Devices:
+    return Devices(devices=app.pool.devices())
+
+
+@router.get("/v2/models/stats")
+async def all_statistics(app: App) -> dict[str, list[dict[str, Any]]]:
+    return {"model_stats": list(map(statistics, app.registry.serving()))}
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+async def metrics(app: App) -> Response:
+    text = generate_latest(Metrics(app.registry.serving(), app.pool.devices()))
+    return Response(text, media_type="text/plain; version=0.0.4")

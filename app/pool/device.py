@@ -1,0 +1,221 @@
+"""One device of the pool: a worker that is watched and replaced, its jobs and its models."""
+
+import asyncio
+import logging
+import math
+import signal
+import time
+from collections import OrderedDict, deque
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from app.pool import host
+from app.pool.channel import Phase, Progress
+from app.pool.messages import OUT_OF_MEMORY, Answer, Drop, Load, Task
+from app.pool.model import PooledModel
+from app.pool.process import WorkerProcess
+from app.pool.queue import Request
+from app.pool.settings import PoolSettings
+from app.pool.stats import DeviceMemory, DeviceState, DeviceStatus, ResidentModel
+from engine.errors import DeviceLost, EngineError, LimitExceeded, Overloaded
+
+log = logging.getLogger("ipuserve.pool")
+
+UTILISATION_SECONDS = 10.0
+RESTART_PAUSE_SECONDS = 1.0  # after a worker that never came up
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    """A task on its way to a worker, and the requests that wait for its answer."""
+
+    model: PooledModel
+    task: Task
+    requests: list[Request] = field(default_factory=list)
+    expected_seconds: float = math.inf
+    number: int = 0
+    started_ns: int = 0  # when it became the first of its device's jobs
+
+
+class Listener(Protocol):
+    def device_ready(self) -> None: ...
+    def job_done(self, device: "PoolDevice", job: Job, value: Any) -> None: ...
+    def job_lost(self, job: Job, suspects: list[Request] | None, cause: EngineError) -> None: ...
+
+
+class PoolDevice:
+    _worker: WorkerProcess
+
+    def __init__(self, id: int, settings: PoolSettings, listener: Listener) -> None:
+        self.id = id
+        self.jobs: deque[Job] = deque()
+        self.residents: OrderedDict[PooledModel, None] = OrderedDict()  # by last use
+        self.is_up = False
+        self.first_start: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._settings = settings
+        self._memory_bytes, self._budget_bytes = settings.memory_bytes, settings.weight_budget_bytes
+        self._listener = listener
+        self._pid = self._sent = self._compiles = self._cache_hits = self._restarts = 0
+        self._last_step = (0, 0.0)  # the worker's count of steps, and when it was first seen
+        self._overrun: LimitExceeded | None = None
+        self._load = (0.0, time.monotonic())  # the utilisation, and when it was that
+
+    @property
+    def is_idle(self) -> bool:
+        return self.is_up and not self.jobs
+
+    @property
+    def free_bytes(self) -> int:
+        return self._budget_bytes - sum(model.weight_bytes for model in self.residents)
+
+    async def keep_running(self) -> None:
+        """Run one worker after another, until cancelled."""
+        while True:
+            try:
+                self._worker = WorkerProcess(self._on_answer)
+                status = await self._worker.run(self._settings, self._on_start)
+                cause = self._explain(status)
+            except OSError as error:
+                cause = DeviceLost(f"a worker could not be started: {error.strerror}")
+            if not self.first_start.done():
+                self.first_start.set_exception(cause)
+                return
+            log.warning("replacing a worker", extra={"device": self.id, "reason": str(cause)})
+            came_up = self.is_up
+            self._give_up_jobs(cause)
+            await asyncio.sleep(0 if came_up else RESTART_PAUSE_SECONDS)
+
+    def send(self, job: Job) -> None:
+        try:
+            self._worker.send(job.task)
+        except (OSError, MemoryError):
+            error = Overloaded("the server has no memory left for the request; try again shortly")
+            asyncio.get_running_loop().call_soon(self._listener.job_done, self, job, error)
+            return
+        self._sent += 1
+        job.number = self._sent
+        if not self.jobs:
+            self._start_clocks(job)
+        self.jobs.append(job)
+
+    def load(self, model: PooledModel) -> None:
+        self.residents[model] = None
+        self.evict()
+        self.send(Job(model, Load(model.id, model.spec, model.file_stamp)))
+
+    def drop(self, model: PooledModel) -> None:
+        del self.residents[model]
+        self.send(Job(model, Drop(model.id)))
+
+    def evict(self) -> None:
+        """Drop the least recently used models until the rest are within budget. One may stay."""
+        while len(self.residents) > 1 and self.free_bytes < 0:
+            model = next(iter(self.residents))
+            log.info("evicting a model", extra={**model.labels, "device": self.id})
+            self.drop(model)
+
+    def recall(self, job: Job) -> list[Request]:
+        """Take back a job's requests unless it has begun. At worst, they run twice."""
+        if self._worker.progress.job >= job.number:
+            return []
+        self._worker.progress.recall(job.number)
+        requests, job.requests = job.requests, []
+        return requests
+
+    def enforce_timeouts(self) -> None:
+        """Kill a worker that has been on one step for too long. Call it often while it is busy."""
+        progress, now = self._worker.progress, time.monotonic()
+        steps, since = self._last_step
+        if progress.steps != steps:
+            self._last_step = (progress.steps, now)
+            return
+        compiling = progress.phase is Phase.COMPILE
+        limit = self._settings.compile_timeout if compiling else self._settings.run_timeout
+        if now - since > limit and self._overrun is None:
+            step, flag = ("compiling", "compile") if compiling else ("the run", "run")
+            self._overrun = LimitExceeded(
+                f"{step} took longer than the limit of {limit:g} seconds (--{flag}-timeout)"
+            )
+            self._worker.kill()
+
+    def status(self) -> DeviceStatus:
+        state: DeviceState = "starting" if not self.is_up else "busy" if self.jobs else "idle"
+        return DeviceStatus(
+            id=self.id,
+            pid=self._pid,
+            target=self._settings.target,
+            state=state,
+            models=tuple(
+                ResidentModel(model.spec.name, model.spec.version, model.weight_bytes)
+                for model in self.residents
+            ),
+            memory=DeviceMemory(
+                resident_bytes=host.resident_bytes(self._pid),
+                limit_bytes=self._memory_bytes,
+                weight_bytes=self._budget_bytes - self.free_bytes,
+                weight_budget_bytes=self._budget_bytes,
+            ),
+            utilisation=self._update_utilisation(),
+            compiles=self._compiles,
+            cache_hits=self._cache_hits,
+            restarts=self._restarts,
+        )
+
+    def _on_start(self, pid: int) -> None:
+        self._pid, self._sent = pid, 0
+
+    def _on_answer(self, answer: Answer) -> None:
+        if not self.is_up:  # a worker's first message says that it is ready
+            self.is_up = True
+            if not self.first_start.done():
+                self.first_start.set_result(None)
+            self._listener.device_ready()
+            return
+        for bug in answer.bugs:
+            log.error("internal error", extra={"device": self.id, "traceback": bug})
+        self._compiles += answer.compiles
+        self._cache_hits += answer.cache_hits
+        self._update_utilisation()
+        job = self.jobs.popleft()
+        if self.jobs:
+            self._start_clocks(self.jobs[0])
+        self._listener.job_done(self, job, answer.value)
+
+    def _start_clocks(self, job: Job) -> None:
+        self._update_utilisation()
+        job.started_ns = time.monotonic_ns()
+        self._last_step = (-1, 0.0)
+
+    def _update_utilisation(self) -> float:
+        """An exponential average. Call it just before the device turns busy or idle."""
+        (before, then), now = self._load, time.monotonic()
+        busy = float(bool(self.jobs))
+        self._load = (busy + (before - busy) * math.exp((then - now) / UTILISATION_SECONDS), now)
+        return self._load[0]
+
+    def _explain(self, status: int) -> EngineError:
+        if self._overrun:
+            return self._overrun
+        if status == OUT_OF_MEMORY:
+            return LimitExceeded(
+                f"a worker needed more than its limit of {self._memory_bytes:,} bytes of memory "
+                "(--worker-memory-bytes)"
+            )
+        how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        return DeviceLost(f"the worker process died ({how})")
+
+    def _give_up_jobs(self, cause: EngineError) -> None:
+        self._update_utilisation()
+        jobs, self.jobs = self.jobs, deque()
+        self.residents.clear()
+        self.is_up, self._overrun = False, None
+        self._restarts += 1
+        progress = self._worker.progress
+        for job in reversed(jobs):  # each goes back to the front of its queue
+            if job.number != progress.job:
+                suspects = None
+            elif progress.call == Progress.WHOLE_JOB:
+                suspects = job.requests
+            else:
+                suspects = job.requests[progress.call : progress.call + 1]
+            self._listener.job_lost(job, suspects, cause)

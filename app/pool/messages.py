@@ -1,0 +1,85 @@
+"""The jobs that the pool sends to a worker, and the answers. Every job gets one, in order."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from app.pool.settings import ModelSpec
+from engine.batching.execution import Call, Execution
+from engine.batching.verdict import Verdict
+from engine.errors import EngineError
+from engine.options import CompileOptions
+from engine.signature import Signature
+
+SLICE_SECONDS = 0.003  # of unmerged requests to one message
+OUT_OF_MEMORY = 12  # a worker's exit status
+
+
+@dataclass(frozen=True)
+class Description:
+    """What loading found out."""
+
+    signature: Signature
+    weight_bytes: int
+    batching: Verdict
+    file_stamp: tuple[int, int]  # size and time of modification
+
+
+@dataclass(frozen=True)
+class Load:
+    """Answered with a `Description`. A file whose stamp is not the given one is refused."""
+
+    model: int
+    spec: ModelSpec
+    file_stamp: tuple[int, int] | None
+
+
+@dataclass(frozen=True)
+class Drop:
+    model: int
+
+
+@dataclass(frozen=True)
+class Inspect:
+    """Answered with a profile or a graph. `device` holds what-if arguments for `Device`."""
+
+    model: int
+    view: Literal["profile", "sweep", "graph"]
+    shapes: Mapping[str, tuple[int, ...]]
+    device: Mapping[str, Any]
+    options: CompileOptions | None
+
+
+class Infer(NamedTuple):
+    """Answered with `Inferred`."""
+
+    model: int
+    calls: list[Call]
+    merge: bool
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Plain tuples pickle several times as fast as named ones."""
+        return _infer, (self.model, list(map(tuple, self.calls)), self.merge)
+
+
+def _infer(model: int, calls: list[tuple[Any, ...]], merge: bool) -> Infer:
+    return Infer(model, list(map(Call._make, calls)), merge)
+
+
+class Inferred(NamedTuple):
+    """Outcomes in the order of the calls. Those that the time slice did not reach have none."""
+
+    outcomes: list[Execution | EngineError]
+    batching: Verdict | None = None  # for these shapes, if merging was asked for
+
+
+Task = Load | Drop | Inspect | Infer
+
+
+class Answer(NamedTuple):
+    """A task's value or its error, and the compiles and cache hits that it caused."""
+
+    value: Any
+    compiles: int = 0
+    cache_hits: int = 0
+    bugs: Sequence[str] = ()  # tracebacks, for the log alone

@@ -1,0 +1,82 @@
+"""The pool's end of one worker process: start it, talk to it, end it."""
+
+import asyncio
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+
+from app.pool import host
+from app.pool.channel import FILES, HEADER, open_channel
+from app.pool.messages import Answer
+
+PACKAGE_ROOT = Path(__file__).parents[2]
+ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+
+
+class WorkerProcess(asyncio.Protocol):
+    _process: asyncio.subprocess.Process
+    _transport: asyncio.Transport
+
+    def __init__(self, on_answer: Callable[[Answer], None]) -> None:
+        self._on_answer = on_answer
+        self._files = [host.anonymous_file() for _ in range(FILES)]
+        self._jobs, self._answers, self.progress = open_channel(self._files)
+        self._received = bytearray()
+        self._hung_up = asyncio.Event()
+
+    async def run(self, greeting: object, on_start: Callable[[int], None]) -> int:
+        """Start the worker and wait for its exit status. Cancelling this ends the worker."""
+        async with AsyncExitStack() as cleanup:
+            for file in self._files:
+                cleanup.callback(os.close, file)
+            ours, theirs = map(cleanup.enter_context, socket.socketpair())
+            self._process = await _spawn([theirs.fileno(), *self._files])
+            cleanup.push_async_callback(self._process.wait)
+            cleanup.callback(self.kill)
+            theirs.close()
+            on_start(self._process.pid)
+            loop = asyncio.get_running_loop()
+            self._transport, _ = await loop.create_unix_connection(lambda: self, sock=ours.dup())
+            cleanup.callback(self._transport.abort)
+            self.send(greeting)
+            await self._hung_up.wait()  # after the last answer has been read
+            return await self._process.wait()
+
+    def send(self, message: object) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(self._jobs.encode(message))
+
+    def kill(self) -> None:
+        with suppress(ProcessLookupError):
+            self._process.kill()
+
+    def data_received(self, data: bytes) -> None:
+        received = self._received
+        received += data
+        while len(received) >= HEADER.size:
+            length, arrays = HEADER.unpack_from(received)
+            end = HEADER.size + length
+            if len(received) < end:
+                return
+            body = received[HEADER.size : end]
+            del received[:end]
+            self._on_answer(self._answers.decode(body, arrays))
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._hung_up.set()
+
+
+async def _spawn(files: list[int]) -> asyncio.subprocess.Process:
+    # -P keeps the current directory off the path: the worker imports the packages we run from.
+    path = os.pathsep.join(filter(None, [str(PACKAGE_ROOT), os.environ.get("PYTHONPATH")]))
+    return await asyncio.create_subprocess_exec(
+        *(sys.executable, "-P", "-m", "app.pool.worker", *map(str, files)),
+        stdin=subprocess.DEVNULL,
+        pass_fds=files,
+        env=os.environ | ONE_THREAD | {"PYTHONPATH": path},
+        start_new_session=True,  # Ctrl-C is for the server, which lets its workers finish
+    )

@@ -1,0 +1,87 @@
+"""The requests that wait for one model, and the choice of those that go next."""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any
+
+from app.pool.messages import Inspect
+from app.pool.stats import ModelStats
+from engine.batching.execution import Call
+
+LOOKAHEAD = 256  # how far down the queue to look for requests of the same shapes
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    """An inference, an inspection, or with no `work` a wait for the model to be on some device."""
+
+    work: Call | Inspect | None
+    future: asyncio.Future[Any]
+    arrived_ns: int
+    level: int = 0  # lower goes first
+    rows: int = 1
+    kind: Hashable | None = None  # requests of one kind may be merged
+    timer: asyncio.TimerHandle | None = None
+    expired: bool = False
+    suspect: bool = False  # a worker has died under it, so it runs alone
+
+
+class RequestQueue:
+    """First in, first out within each priority level."""
+
+    def __init__(self, stats: ModelStats) -> None:
+        self._stats = stats
+        self._levels: dict[int, OrderedDict[Request, None]] = {}
+
+    def __len__(self) -> int:
+        return self._stats.pending
+
+    def __iter__(self) -> Iterator[Request]:
+        return chain.from_iterable(self._levels.values())
+
+    def __contains__(self, request: Request) -> bool:
+        return request in self._levels.get(request.level, ())
+
+    def count(self, level: int) -> int:
+        return len(self._levels.get(level, ()))
+
+    @property
+    def head(self) -> Request:
+        return next(iter(self))
+
+    def add(self, request: Request, *, in_front: bool = False) -> None:
+        if request.level not in self._levels:
+            self._levels = dict(sorted({**self._levels, request.level: OrderedDict()}.items()))
+        level = self._levels[request.level]
+        level[request] = None
+        if in_front:
+            level.move_to_end(request, last=False)
+        self._stats.pending += 1
+
+    def remove(self, request: Request) -> None:
+        del self._levels[request.level][request]
+        self._stats.pending -= 1
+
+    def like_head(self, max_rows: int) -> tuple[list[Request], bool]:
+        """The head and those that can join it, and whether there is room for no more."""
+        head = self.head
+        group, rows = [head], head.rows
+        for request in islice(self, 1, max(LOOKAHEAD, max_rows)):
+            if request.kind == head.kind:
+                if rows + request.rows > max_rows:
+                    return group, True
+                group.append(request)
+                rows += request.rows
+        return group, rows >= max_rows
+
+    def first_calls(self, count: int) -> list[Request]:
+        """The head, and the inferences that follow it, up to `count` in all."""
+        group = []
+        for request in islice(self, count):
+            if request.suspect or not isinstance(request.work, Call):
+                break
+            group.append(request)
+        return group or [self.head]

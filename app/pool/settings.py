@@ -1,0 +1,86 @@
+"""What the pool is told: about itself, and about each model. Times are in seconds."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from app.pool import host
+from engine.dataflow import DataFlow
+from engine.limits import Limits
+from engine.options import CompileOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolSettings:
+    """Each field but `limits` is a server setting of the same name."""
+
+    devices: int | None = None  # None: one for each usable core, and at most four
+    threads_per_device: int = 1
+    target: str = "mk2"
+    ipus: int = 1
+    tiles_per_ipu: int | None = None
+    max_batch: int = 32
+    run_timeout: float = 300.0
+    compile_timeout: float = 600.0
+    max_queue: int = 1024  # for each model, so that a flood of one leaves room for the others
+    worker_memory_bytes: int | None = None  # None: all that the host or container has
+    resident_bytes: int | None = None  # of weights on each device. None: a share of the memory
+    limits: Limits = field(default_factory=Limits)
+
+    @property
+    def device_count(self) -> int:
+        return self.devices or max(1, min(4, host.usable_cores() // self.threads_per_device))
+
+    @property
+    def memory_bytes(self) -> int:
+        return self.worker_memory_bytes or host.usable_memory_bytes()
+
+    @property
+    def weight_budget_bytes(self) -> int:
+        """A third of a device's share, leaving room for prepared weights, loading and the arena."""
+        share = min(self.memory_bytes, host.usable_memory_bytes() // self.device_count)
+        return self.resident_bytes or share // 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class QueuePolicy:
+    """Triton's rules for the requests of one priority level. Zero means no limit."""
+
+    max_queue_size: int = 0
+    default_timeout: float = 0.0
+    delay_on_timeout: bool = False  # an expired request goes to the back instead of failing
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scheduling:
+    """What a config.pbtxt says of batching. The default, no config, merges where that is proved.
+
+    A config that gives `max_batch_size` merges only with `dynamic_batching`, and then with or
+    without a proof.
+    """
+
+    max_batch_size: int | None = None
+    dynamic_batching: bool = False
+    max_queue_delay: float = 0.0
+    preferred_batch_sizes: tuple[int, ...] = ()
+    priority_levels: int = 0
+    default_priority_level: int = 0
+    default_queue_policy: QueuePolicy = field(default_factory=QueuePolicy)
+    priority_queue_policy: Mapping[int, QueuePolicy] = field(default_factory=dict)
+
+    @property
+    def insists(self) -> bool:
+        """Whether the model's owner has vouched for merging."""
+        return self.dynamic_batching and bool(self.max_batch_size)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec:
+    """One version of a model. External data lies beside `path`; `dataflow` makes it a session."""
+
+    name: str
+    version: str
+    path: Path
+    options: CompileOptions = field(default_factory=CompileOptions)
+    dataflow: DataFlow | None = None
+    scheduling: Scheduling = field(default_factory=Scheduling)

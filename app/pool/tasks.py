@@ -1,0 +1,185 @@
+"""What a worker does for each kind of job."""
+
+import errno
+import gc
+import time
+import traceback
+from typing import Any
+
+from app.pool import host
+from app.pool.channel import Phase, Progress
+from app.pool.messages import (
+    SLICE_SECONDS,
+    Answer,
+    Description,
+    Drop,
+    Infer,
+    Inferred,
+    Inspect,
+    Load,
+    Task,
+)
+from app.pool.settings import PoolSettings
+from engine.batching.runner import Outcome, Runner
+from engine.batching.verdict import Verdict
+from engine.errors import EngineError, InvalidModel, InvalidOption
+from engine.frontend.load import load_model
+from engine.profile import sweep_batches
+from engine.runtime.compiled import CompiledModel
+from engine.runtime.steps import step_signature
+from simulator.device import Device
+from simulator.ir.errors import DeviceError
+
+COMPILES_PER_SWEEP = 256  # between full garbage collections
+
+
+class Workbench:
+    """A worker's device, and the models on it."""
+
+    def __init__(self, settings: PoolSettings, progress: Progress) -> None:
+        self._settings = settings
+        self._progress = progress
+        self._device = self._make_device()
+        self._runners: dict[int, Runner] = {}
+        self._bugs: list[str] = []
+        self._unswept = 0  # compiles
+        self._must_freeze = False
+
+    def do(self, task: Task) -> Answer:
+        """Running out of memory is the one fault that this lets through."""
+        before, self._bugs = self._counts(task), []
+        try:
+            value = self._perform(task)
+        except Exception as fault:
+            value = self._reportable(fault)
+        if isinstance(task, Drop):
+            return Answer(value)
+        compiles, hits = (now - then for now, then in zip(self._counts(task), before, strict=True))
+        self._unswept += compiles
+        self._must_freeze |= compiles > 0
+        hits = max(0, hits - compiles)  # the run that follows a compile is no hit
+        return Answer(value, compiles, hits, self._bugs)
+
+    def tidy(self) -> None:
+        """Between jobs. Executables are frozen, or each collection would walk them all again."""
+        if self._unswept >= COMPILES_PER_SWEEP:
+            self._sweep()
+        elif self._must_freeze:
+            gc.collect()
+            gc.freeze()
+        self._must_freeze = False
+
+    def _sweep(self) -> None:
+        gc.unfreeze()
+        gc.collect()
+        gc.freeze()
+        host.return_free_memory()
+        self._unswept = 0
+
+    def _counts(self, task: Task) -> tuple[int, int]:
+        if runner := self._runners.get(task.model):
+            counters = runner.compiled.counters
+            return counters.compiles, counters.cache_hits
+        return 0, 0
+
+    def _perform(self, task: Task) -> Any:
+        if isinstance(task, Infer):
+            return self._device.in_turn(self._infer, task)
+        self._progress.begin_step(Phase.COMPILE)
+        match task:
+            case Load():
+                return self._load(task)
+            case Inspect():
+                return self._inspect(task)
+            case Drop():
+                self._runners.pop(task.model, None)
+                self._device.arena.grow(0)  # it may have been this model that made it large
+                self._unswept = COMPILES_PER_SWEEP
+                return None
+
+    def _load(self, task: Load) -> Description:
+        spec, dataflow = task.spec, task.spec.dataflow
+        self._must_freeze = True
+        try:
+            status = spec.path.stat()
+        except OSError as error:
+            raise InvalidModel(f"{spec.path.name!r} cannot be read: {error.strerror}") from error
+        stamp = (status.st_size, status.st_mtime_ns)
+        if task.file_stamp not in (None, stamp):
+            raise InvalidModel(f"the file of model {spec.name!r} has changed; load it again")
+        anchors = tuple(dataflow.anchors) if dataflow else ()
+        model = load_model(spec.path, limits=self._settings.limits, anchors=anchors)
+        compiled = CompiledModel(model, self._device, spec.options)
+        if model.signature.is_static:
+            compiled.prepare({})
+        runner = Runner(
+            compiled, self._announce, dataflow=dataflow, insists=spec.scheduling.insists
+        )
+        if dataflow:
+            signature = step_signature(model.signature, dataflow)
+            verdict = Verdict(False, "the steps of a session are never merged")
+        else:
+            signature, verdict = model.signature, runner.prover.forecast()
+        self._runners[task.model] = runner
+        return Description(signature, model.weight_bytes, verdict, stamp)
+
+    def _inspect(self, task: Inspect) -> Any:
+        compiled = self._runners[task.model].compiled
+        if task.device or task.options not in (None, compiled.options):
+            device = self._make_device(**task.device)
+            compiled = CompiledModel(compiled.model, device, task.options or compiled.options)
+        if task.view == "graph":
+            return compiled.graph(task.shapes)
+        if task.view == "sweep":
+            return sweep_batches(compiled, task.shapes)
+        return compiled.profile(task.shapes)
+
+    def _infer(self, task: Infer) -> Inferred:
+        if self._progress.is_recalled:
+            return Inferred([])
+        runner = self._runners[task.model]
+        if task.merge:
+            try:
+                merged, verdict = runner.run_together(task.calls)
+                return Inferred(list(map(self._checked, merged)), verdict)
+            except Exception as fault:  # a bug of ours: let it fail only those that meet it alone
+                self._reportable(fault)
+        outcomes: list[Outcome] = []
+        deadline = time.monotonic() + SLICE_SECONDS
+        for index, call in enumerate(task.calls):
+            self._progress.begin_call(index)
+            try:
+                outcomes.append(self._checked(runner.run_alone(call)))
+            except Exception as fault:
+                outcomes.append(self._reportable(fault))
+            if time.monotonic() > deadline:
+                break
+        return Inferred(outcomes)
+
+    def _announce(self, compiling: bool) -> None:
+        self._progress.begin_step(Phase.COMPILE if compiling else Phase.RUN)
+
+    def _make_device(self, **what_if: Any) -> Device:
+        settings = self._settings
+        chosen: dict[str, Any] = {"target": settings.target, "ipus": settings.ipus}
+        if what_if.get("target", settings.target) == settings.target:  # another chip comes whole
+            chosen["tiles_per_ipu"] = settings.tiles_per_ipu
+        try:
+            return Device(**chosen | what_if, threads=settings.threads_per_device)
+        except DeviceError as error:
+            raise InvalidOption(str(error)) from error
+
+    def _checked(self, outcome: Outcome) -> Outcome:
+        return self._reportable(outcome) if isinstance(outcome, EngineError) else outcome
+
+    def _reportable(self, fault: Exception) -> EngineError:
+        """The error that a caller may see. A bug's traceback is kept for the log."""
+        cause: BaseException | None = fault
+        while cause:
+            if isinstance(cause, MemoryError) or getattr(cause, "errno", None) == errno.ENOMEM:
+                raise MemoryError from fault
+            cause = cause.__cause__
+        if isinstance(fault, EngineError):
+            return fault
+        self._bugs.append("".join(traceback.format_exception(fault)))
+        return EngineError(f"internal error on the device ({type(fault).__name__}); see the log")

@@ -1,0 +1,87 @@
+"""Multiplies quantised integers as float32, where no sum can be too large for that to be exact."""
+
+from dataclasses import replace
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from engine.passes.fuse import fuse_maps
+from engine.passes.precision import WIDEN
+from engine.passes.rewrite import Sweep, rewrite
+from engine.plan.weights import prepared
+from simulator.expr.tree import Apply, Cast, Const, Expr, Placeholder
+from simulator.expr.types import infer_types
+from simulator.ir.constant import Constant
+from simulator.ir.dtypes import FLOAT32, INT32
+from simulator.ir.program import Node, Program, Value
+from simulator.primitives.contraction import Convolution, MatMul
+from simulator.primitives.map import Map
+from simulator.primitives.view import View
+
+EXACT_BOUND = 1 << 24
+TO_INT32 = Map((Cast(Placeholder(1), INT32),))
+
+Bounds = tuple[int, int]
+
+# Finding one reads the whole weight, which a new shape must not have to.
+_largest_sums: WeakKeyDictionary[Constant, dict[tuple[int, ...], int]] = WeakKeyDictionary()
+
+
+def widen_integers(program: Program) -> Program:
+    widened = rewrite(program, {MatMul: _as_floats, Convolution: _as_floats})
+    return program if widened is program else fuse_maps(widened)
+
+
+def _as_floats(node: Node, sweep: Sweep) -> list[Node] | None:
+    (x, w), [result] = node.inputs, node.outputs
+    if result.dtype != INT32 or x.dtype.kind not in "iu" or x.dtype == INT32 or not w.constant:
+        return None
+    summed = (w.ndim - 2,) if isinstance(node.primitive, MatMul) else tuple(range(1, w.ndim))
+    if max(map(abs, _bounds(x, sweep))) * _largest_sum(w.constant, summed) > EXACT_BOUND:
+        return None
+    wide, total = Value(x.shape, FLOAT32, x.name), Value(result.shape, FLOAT32, result.name)
+    return [
+        replace(node, primitive=WIDEN, inputs=(x,), outputs=(wide,)),
+        replace(node, inputs=(wide, prepared(w, WIDEN)), outputs=(total,)),
+        replace(node, primitive=TO_INT32, inputs=(total,)),
+    ]
+
+
+def _largest_sum(weights: Constant, axes: tuple[int, ...]) -> int:
+    known = _largest_sums.setdefault(weights, {})
+    if axes not in known:
+        known[axes] = int(abs(weights.evaluate().astype(INT32)).sum(axes).max(initial=0))
+    return known[axes]
+
+
+def _bounds(value: Value, sweep: Sweep) -> Bounds:
+    """The least and the greatest that an integer can be. A byte less its zero point is the case
+    that matters."""
+    if value.constant and value.size:
+        return int(value.constant.array.min()), int(value.constant.array.max())
+    source = sweep.producers.get(value) if value.dtype.itemsize == 2 else None
+    if source and isinstance(source.primitive, View):
+        return _bounds(source.inputs[0], sweep)
+    if source and isinstance(source.primitive, Map):
+        return _tree_bounds(source.primitive, source.inputs, sweep)[source.outputs.index(value)]
+    return np.iinfo(value.dtype).min, np.iinfo(value.dtype).max
+
+
+def _tree_bounds(codelet: Map, inputs: tuple[Value, ...], sweep: Sweep) -> dict[int, Bounds]:
+    """For each of its outputs that is an integer."""
+    found: dict[Expr, Bounds] = {}
+    for tree, dtype in infer_types(codelet.trees, tuple([x.dtype for x in inputs])).items():
+        if dtype.kind not in "iu":
+            continue
+        low, high = limits = np.iinfo(dtype).min, np.iinfo(dtype).max
+        match tree, [found.get(operand) for operand in tree.operands]:
+            case Const(value=number), _:
+                low = high = int(number)
+            case Placeholder(index=index), _:
+                low, high = _bounds(inputs[index - 1], sweep)
+            case Cast(), [(least, greatest)]:
+                low, high = least, greatest
+            case Apply(operation="subtract"), [(least, greatest), (least_taken, most_taken)]:
+                low, high = least - most_taken, greatest - least_taken
+        found[tree] = (low, high) if limits[0] <= low and high <= limits[1] else limits
+    return {at: found[tree] for at, tree in enumerate(codelet.trees) if tree in found}

@@ -1,0 +1,46 @@
+"""A device program, bound to a device's arena."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from engine.plan.binder import Binder, BoundProgram
+from engine.plan.tune import tune
+from simulator.device import Device
+from simulator.ir.dtypes import Array
+from simulator.ir.program import Program
+from simulator.kernels.arena import Allocator, ArenaFull
+
+
+class HostPlan:
+    """Bound when first needed, and again if the arena has moved. Use it in a device's turn."""
+
+    def __init__(self, program: Program, device: Device) -> None:
+        self.program = program
+        self.device = device
+        self.bodies_run: Counter[Program] = Counter()  # in the latest run
+        self._bound: BoundProgram | None = None
+        self._tuned: dict[Program, Program] = {}
+
+    def tuned(self, program: Program) -> Program:
+        """Kept, with the weights that it prepared, for when the arena moves."""
+        if program not in self._tuned:
+            self._tuned[program] = tune(program)
+        return self._tuned[program]
+
+    def bind(self) -> BoundProgram:
+        arena = self.device.arena
+        while self._bound is None:
+            try:
+                binder = Binder(arena.memory, Allocator(arena.memory.size), self.device.team, self)
+                self._bound = binder.bind(self.program)
+                arena.tenants.add(self)
+            except ArenaFull as full:
+                arena.grow(full.needed_bytes)
+        return self._bound
+
+    def unbind(self) -> None:
+        self._bound = None
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        self.bodies_run.clear()
+        return self.bind()(inputs)

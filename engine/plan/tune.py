@@ -1,0 +1,33 @@
+"""Rewrites a device program into the one that is fastest on the host."""
+
+from engine.passes.fuse import fuse_maps
+from engine.passes.pipeline import Pass
+from engine.plan.halves import widen_halves
+from engine.plan.integers import widen_integers
+from engine.plan.padding import fold_padding
+from engine.plan.projections import merge_projections
+from engine.plan.rows import fuse_attention, map_row_reductions, split_epilogues
+from engine.plan.shortcuts import take_shortcuts
+from engine.plan.weights import fold_weights, lay_out_weights, use_winograd
+from simulator.ir.program import Program
+
+HOST_PASSES: tuple[Pass, ...] = (
+    fold_weights,
+    merge_projections,
+    split_epilogues,
+    fold_padding,
+    map_row_reductions,
+    fuse_maps,
+    widen_halves,
+    use_winograd,  # which is not exact, so before integers pass for floats
+    widen_integers,
+    take_shortcuts,
+    fuse_attention,
+    lay_out_weights,
+)
+
+
+def tune(program: Program) -> Program:
+    for transform in HOST_PASSES:
+        program = transform(program)
+    return program
