@@ -24,7 +24,7 @@ import onnx
 import onnxruntime
 from tritonclient import http
 
-from app.pool.host import resident_bytes
+from app.pool.system import resident_bytes
 from benchmarks.zoo import error_of, infer, peer_session, read_case, standard_for, upload
 from engine import CompileOptions, InferenceSession
 from simulator import Device

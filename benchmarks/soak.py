@@ -26,7 +26,7 @@ import onnx
 from tritonclient import http
 from tritonclient.utils import InferenceServerException
 
-from app.pool.host import resident_bytes
+from app.pool.system import resident_bytes
 from benchmarks.serving import servers
 from tests.support.models import assert_close, normal, oracle, parse
 from tests.support.triton_client import tensors

@@ -9,7 +9,7 @@ from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from app.pool import host
+from app.pool import system
 from app.pool.channel import Phase, Progress
 from app.pool.messages import OUT_OF_MEMORY, Answer, Drop, Load, Task
 from app.pool.model import PooledModel
@@ -150,7 +150,7 @@ class PoolDevice:
                 for model in self.residents
             ),
             memory=DeviceMemory(
-                resident_bytes=host.resident_bytes(self._pid),
+                resident_bytes=system.resident_bytes(self._pid),
                 limit_bytes=self._memory_bytes,
                 weight_bytes=self._budget_bytes - self.free_bytes,
                 weight_budget_bytes=self._budget_bytes,

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from app.pool.settings import ModelSpec
 from engine.batching.execution import Call, Execution
-from engine.batching.verdict import Verdict
+from engine.batching.ruling import Verdict
 from engine.errors import EngineError
 from engine.options import CompileOptions
 from engine.signature import Signature

@@ -16,8 +16,8 @@ from app.pool.queue import Request, RequestQueue
 from app.pool.settings import ModelSpec
 from app.pool.stats import ModelStats
 from engine.batching.execution import Tensors
-from engine.batching.rows import count_rows, has_open_first_axis
-from engine.batching.verdict import Verdict
+from engine.batching.ruling import Verdict
+from engine.batching.samples import count_rows, has_open_first_axis
 from engine.signature import Signature
 
 log = logging.getLogger("ipuserve.pool")

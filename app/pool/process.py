@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
-from app.pool import host
+from app.pool import system
 from app.pool.channel import FILES, HEADER, open_channel
 from app.pool.messages import Answer
 
@@ -23,7 +23,7 @@ class WorkerProcess(asyncio.Protocol):
 
     def __init__(self, on_answer: Callable[[Answer], None]) -> None:
         self._on_answer = on_answer
-        self._files = [host.anonymous_file() for _ in range(FILES)]
+        self._files = [system.anonymous_file() for _ in range(FILES)]
         self._jobs, self._answers, self.progress = open_channel(self._files)
         self._received = bytearray()
         self._hung_up = asyncio.Event()

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from app.pool import host
+from app.pool import system
 from engine.dataflow import DataFlow
 from engine.limits import Limits
 from engine.options import CompileOptions
@@ -29,16 +29,16 @@ class PoolSettings:
 
     @property
     def device_count(self) -> int:
-        return self.devices or max(1, min(4, host.usable_cores() // self.threads_per_device))
+        return self.devices or max(1, min(4, system.usable_cores() // self.threads_per_device))
 
     @property
     def memory_bytes(self) -> int:
-        return self.worker_memory_bytes or host.usable_memory_bytes()
+        return self.worker_memory_bytes or system.usable_memory_bytes()
 
     @property
     def weight_budget_bytes(self) -> int:
         """A third of a device's share, leaving room for prepared weights, loading and the arena."""
-        share = min(self.memory_bytes, host.usable_memory_bytes() // self.device_count)
+        share = min(self.memory_bytes, system.usable_memory_bytes() // self.device_count)
         return self.resident_bytes or share // 3
 
 

@@ -6,7 +6,7 @@ import time
 import traceback
 from typing import Any
 
-from app.pool import host
+from app.pool import system
 from app.pool.channel import Phase, Progress
 from app.pool.messages import (
     SLICE_SECONDS,
@@ -20,8 +20,8 @@ from app.pool.messages import (
     Task,
 )
 from app.pool.settings import PoolSettings
+from engine.batching.ruling import Verdict
 from engine.batching.runner import Outcome, Runner
-from engine.batching.verdict import Verdict
 from engine.errors import EngineError, InvalidModel, InvalidOption
 from engine.frontend.load import load_model
 from engine.profile import sweep_batches
@@ -73,7 +73,7 @@ class Workbench:
         gc.unfreeze()
         gc.collect()
         gc.freeze()
-        host.return_free_memory()
+        system.return_free_memory()
         self._unswept = 0
 
     def _counts(self, task: Task) -> tuple[int, int]:

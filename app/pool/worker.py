@@ -8,7 +8,7 @@ import sys
 from contextlib import suppress
 from itertools import count
 
-from app.pool import host
+from app.pool import system
 from app.pool.channel import HEADER, open_channel
 from app.pool.messages import OUT_OF_MEMORY, Answer
 from app.pool.settings import PoolSettings
@@ -32,14 +32,14 @@ def serve(connection: socket.socket, files: list[int]) -> None:
 
     length, _ = HEADER.unpack(read(HEADER.size))
     settings: PoolSettings = jobs.decode(read(length), 0)
-    host.confine(settings.memory_bytes)
+    system.confine(settings.memory_bytes)
     workbench = Workbench(settings, progress)
     gc.freeze()
     connection.sendall(answers.encode(Answer(None)))
 
     for number in count(1):
         if not poller.poll(IDLE_MILLISECONDS):
-            host.return_free_memory()
+            system.return_free_memory()
         length, arrays = HEADER.unpack(read(HEADER.size))
         progress.begin_job(number)
         connection.sendall(answers.encode(workbench.do(jobs.decode(read(length), arrays))))

@@ -7,8 +7,8 @@ import numpy as np
 import orjson
 
 from app.protocol.documents import parse_object
-from app.protocol.form import Form, Wanted, field, read_form
 from app.protocol.interface import Interface, declared_shape
+from app.protocol.outline import Form, Wanted, field, read_form
 from app.protocol.tensors import as_text, from_binary, from_json
 from app.settings import Settings
 from engine.errors import InvalidInput

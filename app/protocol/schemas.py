@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from app.pool import DeviceStatus
-from engine.batching.verdict import Verdict
+from engine.batching.ruling import Verdict
 from engine.options import CompileOptions, Partials, Precision, Recompute
 
 Parameters = dict[str, Any]

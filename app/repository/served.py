@@ -11,8 +11,8 @@ import numpy as np
 
 from app.logs import log
 from app.pool import ModelSpec, ModelStats, Pool, PooledModel
-from app.protocol.form import checked_shape
 from app.protocol.interface import Interface
+from app.protocol.outline import checked_shape
 from app.protocol.tensors import from_binary
 from app.repository.config import Config
 from app.repository.names import read_within

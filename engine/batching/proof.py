@@ -12,12 +12,12 @@ from itertools import zip_longest
 
 import numpy as np
 
+from engine.batching.ruling import Verdict
 from engine.batching.stacking import Stacking, batch_axis, find_stacking, identical
-from engine.batching.verdict import Verdict
-from engine.frontend.stage import Stage
+from engine.frontend.segment import Stage
 from simulator.ir.dtypes import Array
 from simulator.ir.program import Node, Origin, Program, Value
-from simulator.ir.rows import RowsMix, shared
+from simulator.ir.samples import RowsMix, shared
 from simulator.primitives.control import Loop
 from simulator.primitives.gather import Gather
 from simulator.primitives.view import Broadcast, Reshape, Slice

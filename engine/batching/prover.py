@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 
 from engine.batching.proof import PROVED, prove
-from engine.batching.rows import has_open_first_axis
-from engine.batching.verdict import Verdict
+from engine.batching.ruling import Verdict
+from engine.batching.samples import has_open_first_axis
 from engine.frontend.faults import LOWERING_FAULTS
 from engine.runtime.cache import Cache, Counters
 from engine.runtime.compiled import CompiledModel
 from engine.signature import DYNAMIC
 from simulator.ir.dtypes import Shape
-from simulator.ir.rows import LABEL_TYPE
+from simulator.ir.samples import LABEL_TYPE
 
 RowShapes = Mapping[str, Shape]  # of the inputs, without their first axis
 

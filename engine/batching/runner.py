@@ -9,8 +9,8 @@ import numpy as np
 from engine.batching.execution import Call, Execution, Tensors
 from engine.batching.proof import PROVED
 from engine.batching.prover import Prover, RowShapes, with_rows
-from engine.batching.rows import count_rows
-from engine.batching.verdict import Verdict
+from engine.batching.ruling import Verdict
+from engine.batching.samples import count_rows
 from engine.dataflow import DataFlow
 from engine.errors import EngineError, Refusal
 from engine.runtime.cache import Cache, Counters

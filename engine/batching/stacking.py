@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from simulator.ir.dtypes import Array, Shape
-from simulator.ir.rows import LABEL_TYPE, Labels, RowsMix, reduced
+from simulator.ir.samples import LABEL_TYPE, Labels, RowsMix, reduced
 
 
 @dataclass(frozen=True)

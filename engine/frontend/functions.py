@@ -9,7 +9,7 @@ from onnx import FunctionProto, GraphProto, NodeProto, TypeProto, defs, helper, 
 
 from engine.frontend.model import Graph
 from engine.frontend.registry import Lowering
-from engine.frontend.stage import Inline
+from engine.frontend.segment import Inline
 from engine.frontend.tensor import Tensor
 from engine.frontend.trace import Trace
 from simulator.ir.errors import DeviceError

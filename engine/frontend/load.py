@@ -16,7 +16,7 @@ from engine.frontend.faults import FAULTS, refusal
 from engine.frontend.inference import infer_types
 from engine.frontend.model import Graph, Model, OnnxNode, Symbol
 from engine.frontend.parse import parse_model
-from engine.frontend.stage import Form, tensor_types
+from engine.frontend.segment import Form, tensor_types
 from engine.frontend.trace import Rules
 from engine.limits import Limits
 from engine.signature import DYNAMIC, Signature, TensorSpec

@@ -7,7 +7,7 @@ from operator import attrgetter
 
 from engine.errors import InvalidOption
 from engine.frontend.model import Graph, Model, OnnxNode, Symbol
-from engine.frontend.stage import Form, tensor_types
+from engine.frontend.segment import Form, tensor_types
 from engine.frontend.trace import Rules
 from simulator.ir.program import Mark
 

@@ -22,7 +22,7 @@ from engine.frontend.annotations import DEBUG_ID, DEBUG_TABLE, MARK, MARK_CODES
 from engine.frontend.extent import Surveyor, called
 from engine.frontend.model import Graph, OnnxNode, Symbol
 from engine.frontend.opsets import Opsets, Resolver, read_opsets
-from engine.frontend.stage import IDENTITY
+from engine.frontend.segment import IDENTITY
 from engine.frontend.weights import Stored, Weights
 from engine.limits import Limits
 from simulator.ir.program import Mark, Origin, TensorType

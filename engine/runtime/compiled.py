@@ -10,7 +10,7 @@ from engine.frontend.faults import FAULTS, refusal
 from engine.frontend.marks import marks_for
 from engine.frontend.model import Model, Symbol
 from engine.frontend.parts import Part
-from engine.frontend.stage import Form, Stage, trace_stage
+from engine.frontend.segment import Form, Stage, trace_stage
 from engine.frontend.trace import Rules
 from engine.options import CompileOptions
 from engine.plan.binder import KernelFault
@@ -19,7 +19,7 @@ from engine.profile.graph import GraphView, view_graph
 from engine.runtime.cache import Cache, Counters
 from engine.runtime.executable import Executable, State, forms_of, owned
 from engine.runtime.requests import Shapes, checked_inputs, checked_shapes
-from engine.runtime.stages import StagedRun
+from engine.runtime.segments import StagedRun
 from simulator.device import Device
 from simulator.ir.program import TensorType
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from engine.compiler import compile_program
 from engine.frontend.model import Symbol
-from engine.frontend.stage import Form, Place, Stage
+from engine.frontend.segment import Form, Place, Stage
 from engine.options import CompileOptions
 from engine.plan.plan import HostPlan
 from simulator.device import Device

@@ -7,7 +7,7 @@ import numpy as np
 
 from engine.errors import InvalidInput
 from engine.frontend.model import Model, Symbol
-from engine.frontend.stage import Form
+from engine.frontend.segment import Form
 from engine.runtime.executable import Data, State
 from engine.signature import TensorSpec
 from simulator.ir.dtypes import STRING, Array, is_integer, kind

@@ -12,7 +12,7 @@ import numpy as np
 
 from simulator.ir.dtypes import Array
 from simulator.ir.program import Node, Program, TensorType, Value
-from simulator.ir.rows import Labels, RowsMix
+from simulator.ir.samples import Labels, RowsMix
 from simulator.ir.work import Work
 from simulator.ir.workspace import Heap, Workspace
 

@@ -9,7 +9,7 @@ from simulator.ir.dtypes import INT32, Array, DType, is_integer, kind
 from simulator.ir.errors import DeviceError
 from simulator.ir.primitive import Kernel, TunedPrimitive
 from simulator.ir.program import Node, TensorType, Value
-from simulator.ir.rows import Labels, combined, reduced
+from simulator.ir.samples import Labels, combined, reduced
 from simulator.ir.window import Window, channels_last
 from simulator.ir.work import Contraction, Work
 from simulator.ir.workspace import Workspace

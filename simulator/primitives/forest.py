@@ -16,7 +16,7 @@ from simulator.ir.dtypes import Array
 from simulator.ir.errors import DeviceError
 from simulator.ir.primitive import Primitive
 from simulator.ir.program import Node, TensorType, Value
-from simulator.ir.rows import Labels, reduced
+from simulator.ir.samples import Labels, reduced
 from simulator.ir.work import HostWork, Work
 from simulator.primitives.reduce import UFUNCS, Combiner
 

@@ -11,7 +11,7 @@ from simulator.ir.dtypes import Array, is_float, working_type
 from simulator.ir.errors import DeviceError
 from simulator.ir.primitive import Primitive
 from simulator.ir.program import Node, TensorType, Value
-from simulator.ir.rows import Labels, reduced
+from simulator.ir.samples import Labels, reduced
 from simulator.ir.work import Elementwise, Rearrangement, Work
 
 OPERATIONS_PER_LEVEL = 2.5  # a radix-2 transform takes 5 N log2 N, for 2 N numbers

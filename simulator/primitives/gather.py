@@ -9,7 +9,7 @@ from simulator.ir.dtypes import Array, is_integer
 from simulator.ir.errors import DeviceError, IndexOutOfRange
 from simulator.ir.primitive import Kernel, TunedPrimitive
 from simulator.ir.program import Node, TensorType, Value
-from simulator.ir.rows import Labels, combined, compact, reduced
+from simulator.ir.samples import Labels, combined, compact, reduced
 from simulator.ir.work import Rearrangement, Work
 from simulator.ir.workspace import Workspace
 

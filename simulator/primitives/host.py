@@ -9,7 +9,7 @@ from simulator.ir.dtypes import Array, DType, Shape
 from simulator.ir.errors import DeviceError
 from simulator.ir.primitive import Primitive
 from simulator.ir.program import Node, TensorType, Value
-from simulator.ir.rows import Labels, combined, reduced
+from simulator.ir.samples import Labels, combined, reduced
 from simulator.ir.work import HostWork, Work
 from simulator.primitives.map import broadcast_shape
 

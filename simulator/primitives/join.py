@@ -9,7 +9,7 @@ from simulator.ir.dtypes import Array, Shape
 from simulator.ir.errors import DeviceError
 from simulator.ir.primitive import Kernel, Primitive, TunedPrimitive
 from simulator.ir.program import Node, TensorType, Value
-from simulator.ir.rows import SHARED, Labels, combined, compact, spread
+from simulator.ir.samples import SHARED, Labels, combined, compact, spread
 from simulator.ir.work import Rearrangement, Work
 from simulator.ir.workspace import Workspace
 from simulator.primitives.map import memory_order_of

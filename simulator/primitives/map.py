@@ -10,7 +10,7 @@ from simulator.ir.dtypes import Array, DType, Shape
 from simulator.ir.errors import DeviceError
 from simulator.ir.primitive import Kernel, TunedPrimitive
 from simulator.ir.program import Node, TensorType, Value
-from simulator.ir.rows import Labels, combined
+from simulator.ir.samples import Labels, combined
 from simulator.ir.work import Elementwise, Work
 from simulator.ir.workspace import Workspace
 from simulator.kernels.blocks import bind_codelet

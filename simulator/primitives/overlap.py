@@ -10,7 +10,7 @@ from simulator.ir.dtypes import Array, Shape
 from simulator.ir.errors import DeviceError
 from simulator.ir.primitive import Kernel, TunedPrimitive
 from simulator.ir.program import Node, TensorType, Value
-from simulator.ir.rows import Labels, reduced
+from simulator.ir.samples import Labels, reduced
 from simulator.ir.window import Window, channels_last
 from simulator.ir.work import Rearrangement, Reduction, Work
 from simulator.ir.workspace import Workspace

@@ -11,7 +11,7 @@ from simulator.ir.dtypes import Array, Shape, is_integer
 from simulator.ir.errors import DeviceError
 from simulator.ir.primitive import Primitive
 from simulator.ir.program import Node, TensorType, Value
-from simulator.ir.rows import Labels, RowsMix, combined, reduced
+from simulator.ir.samples import Labels, RowsMix, combined, reduced
 from simulator.ir.work import Rearrangement, Work
 from simulator.primitives.gather import check_indices
 from simulator.primitives.reduce import UFUNCS, Combiner

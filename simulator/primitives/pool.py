@@ -11,7 +11,7 @@ from simulator.ir.dtypes import Array, kind, working_type
 from simulator.ir.errors import DeviceError
 from simulator.ir.primitive import Kernel, TunedPrimitive
 from simulator.ir.program import Node, TensorType, Value
-from simulator.ir.rows import Labels, reduced
+from simulator.ir.samples import Labels, reduced
 from simulator.ir.window import Window
 from simulator.ir.work import Reduction, Work
 from simulator.ir.workspace import Workspace

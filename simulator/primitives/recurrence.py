@@ -12,7 +12,7 @@ from simulator.expr.tree import Expr, Placeholder
 from simulator.ir.dtypes import Array
 from simulator.ir.primitive import Kernel, TunedPrimitive
 from simulator.ir.program import Node, TensorType, Value
-from simulator.ir.rows import Labels, combined, reduced
+from simulator.ir.samples import Labels, combined, reduced
 from simulator.ir.work import Contraction, Elementwise, Work
 from simulator.ir.workspace import Workspace
 from simulator.primitives.map import Map

@@ -12,7 +12,7 @@ from simulator.ir.dtypes import BOOL, INT64, Array, DType, is_float, kind, worki
 from simulator.ir.errors import DeviceError
 from simulator.ir.primitive import Primitive
 from simulator.ir.program import Node, TensorType, Value
-from simulator.ir.rows import Labels, reduced
+from simulator.ir.samples import Labels, reduced
 from simulator.ir.work import Elementwise, Reduction, Work
 
 Combiner = Literal["sum", "mean", "product", "max", "min", "log_sum_exp"]

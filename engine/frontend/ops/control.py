@@ -14,7 +14,7 @@ from engine.errors import InvalidModel, Refusal
 from engine.frontend.model import Graph, OnnxNode, Symbol
 from engine.frontend.parts import Part
 from engine.frontend.registry import Lowering, operator
-from engine.frontend.stage import Driven, Form, Inline, NeedsValues, trace_stage
+from engine.frontend.segment import Driven, Form, Inline, NeedsValues, trace_stage
 from engine.frontend.tensor import Tensor
 from engine.frontend.trace import Lowered, Trace
 from engine.limits import Limits

@@ -6,7 +6,7 @@ from math import isqrt
 import numpy as np
 
 from engine.frontend.registry import chosen, operator
-from engine.frontend.stage import Deferred
+from engine.frontend.segment import Deferred
 from engine.frontend.tensor import Tensor, apply, emit
 from simulator.expr import operations as ops
 from simulator.ir.dtypes import INT64, Array

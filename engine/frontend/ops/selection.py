@@ -3,7 +3,7 @@
 import numpy as np
 
 from engine.frontend.registry import Known, operator
-from engine.frontend.stage import Deferred
+from engine.frontend.segment import Deferred
 from engine.frontend.tensor import Tensor, emit
 from simulator.ir.dtypes import INT64, STRING, Array
 from simulator.primitives.points import AlongAxis, Pick

@@ -15,7 +15,7 @@ from onnx import TypeProto
 from engine.frontend.model import Graph, Symbol
 from engine.frontend.ops.control import RunGraph
 from engine.frontend.registry import Known, operator
-from engine.frontend.stage import Deferred, Driven
+from engine.frontend.segment import Deferred, Driven
 from engine.frontend.tensor import Tensor, checked_axis, concatenate
 from engine.frontend.trace import Lowered
 from simulator.ir.dtypes import INT64, Array

@@ -11,7 +11,7 @@ import numpy as np
 
 from engine.frontend.attributes import once_per_node
 from engine.frontend.registry import chosen, operator
-from engine.frontend.stage import Deferred
+from engine.frontend.segment import Deferred
 from engine.frontend.tensor import Tensor, apply, emit
 from engine.limits import Limits
 from simulator.expr import operations as ops

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.support.host import host_steps, model_of, weight
 from tests.support.models import normal
+from tests.support.plan import host_steps, model_of, weight
 
 
 def convolution(x, filters, size, **attributes):

@@ -4,8 +4,8 @@ import numpy as np
 
 from engine.plan.halves import ROUND_IN_PLACE
 from engine.plan.tune import tune
-from tests.support.host import device_program, host_steps, model_of, run_plan, weight
 from tests.support.models import normal
+from tests.support.plan import device_program, host_steps, model_of, run_plan, weight
 
 
 def test_rounding_is_numpys_to_the_bit():

@@ -14,8 +14,8 @@ from simulator import Device
 from simulator.kernels.arena import Allocator
 from simulator.kernels.pieces import cut
 from simulator.kernels.team import Team
-from tests.support.host import device_program, host_steps, model_of, weight
 from tests.support.models import normal
+from tests.support.plan import device_program, host_steps, model_of, weight
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3])

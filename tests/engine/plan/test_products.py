@@ -5,8 +5,8 @@ import pytest
 
 from engine.plan.tune import tune
 from tests.support.compiled import compiled
-from tests.support.host import device_program, host_steps, model_of, weight
 from tests.support.models import normal, parse
+from tests.support.plan import device_program, host_steps, model_of, weight
 
 pytestmark = pytest.mark.usefixtures("panels")
 

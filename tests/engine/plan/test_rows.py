@@ -8,8 +8,8 @@ import pytest
 from engine.plan import gelu, shortcuts
 from engine.plan.tune import tune
 from simulator.expr.tree import Apply, postorder
-from tests.support.host import device_program, host_steps, model_of, run_plan, weight
 from tests.support.models import normal
+from tests.support.plan import device_program, host_steps, model_of, run_plan, weight
 
 ZERO, HALF, ONE = np.float32([0, 0.5, 1])
 

@@ -10,7 +10,7 @@ from engine.errors import EngineError, InvalidInput
 from engine.frontend.faults import LOWERING_FAULTS
 from engine.frontend.model import Graph, Symbol
 from engine.frontend.parts import Part
-from engine.frontend.stage import Form, HostCall, paired
+from engine.frontend.segment import Form, HostCall, paired
 from engine.runtime.executable import Executable, State, fetch, forms_of, plain
 from simulator.ir.constant import Constant
 
