@@ -14,7 +14,7 @@ from app.repository.served import Served
 # Triton's counters have no `_total`, which a Prometheus counter must have, so they are untyped.
 _MODEL_METRICS: list[tuple[str, str, str, Callable[[ModelStats], float]]] = [
     ("request_success", "unknown", "Requests answered", lambda s: s.count),
-    ("count", "unknown", "Rows inferred", lambda s: s.inference_count),
+    ("count", "unknown", "Samples inferred", lambda s: s.inference_count),
     ("exec_count", "unknown", "Runs", lambda s: s.execution_count),
     ("request_duration_us", "unknown", "Time in all", lambda s: s.success_ns // 1000),
     ("queue_duration_us", "unknown", "Time queued", lambda s: s.queue_ns // 1000),

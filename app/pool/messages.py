@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from app.pool.settings import ModelSpec
 from engine.batching.execution import Call, Execution
-from engine.batching.ruling import Verdict
+from engine.batching.ruling import Ruling
 from engine.errors import EngineError
 from engine.options import CompileOptions
 from engine.signature import Signature
@@ -21,7 +21,7 @@ class Description:
 
     signature: Signature
     weight_bytes: int
-    batching: Verdict
+    batching: Ruling
     file_stamp: tuple[int, int]  # size and time of modification
 
 
@@ -70,7 +70,7 @@ class Inferred(NamedTuple):
     """Outcomes in the order of the calls. Those that the time slice did not reach have none."""
 
     outcomes: list[Execution | EngineError]
-    batching: Verdict | None = None  # for these shapes, if merging was asked for
+    batching: Ruling | None = None  # for these shapes, if merging was asked for
 
 
 Task = Load | Drop | Inspect | Infer

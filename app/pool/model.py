@@ -16,8 +16,8 @@ from app.pool.queue import Request, RequestQueue
 from app.pool.settings import ModelSpec
 from app.pool.stats import ModelStats
 from engine.batching.execution import Tensors
-from engine.batching.ruling import Verdict
-from engine.batching.samples import count_rows, has_open_first_axis
+from engine.batching.ruling import Ruling
+from engine.batching.samples import count_samples, has_open_first_axis
 from engine.signature import Signature
 
 log = logging.getLogger("ipuserve.pool")
@@ -36,7 +36,7 @@ class PooledModel:
     """The handle that `Pool.load` gives. Its weights are on whichever devices need them now."""
 
     signature: Signature
-    batching: Verdict
+    batching: Ruling
 
     def __init__(self, spec: ModelSpec, max_batch: int) -> None:
         self.id = next(_ids)
@@ -46,13 +46,13 @@ class PooledModel:
         self.unfinished: set[asyncio.Future[object]] = set()
         self.is_open = True  # to new requests
         self.merges = False
-        self.has_rows = False
+        self.has_samples = False
         self.weight_bytes = 0
         self.file_stamp: tuple[int, int] | None = None
         self.load_seconds = 0.0
         self.request_seconds = math.inf  # of a device's time, lately
         self.can_spread = True  # false once a second device has failed to load it
-        self._max_rows = 1 if max_batch == 1 else spec.scheduling.max_batch_size or max_batch
+        self._max_samples = 1 if max_batch == 1 else spec.scheduling.max_batch_size or max_batch
         self._declined: set[Hashable] = set()
         self._sightings: Counter[Hashable] = Counter()
 
@@ -72,39 +72,41 @@ class PooledModel:
         self.weight_bytes = description.weight_bytes
         self.file_stamp = description.file_stamp
         scheduling = self.spec.scheduling
-        self.has_rows = (
+        self.has_samples = (
             self.spec.dataflow is None
             and scheduling.max_batch_size != 0
             and has_open_first_axis(self.signature)
         )
         by_proof = scheduling.max_batch_size is None and description.batching.proved is not False
-        self.merges = self.has_rows and self._max_rows > 1 and (scheduling.insists or by_proof)
+        self.merges = (
+            self.has_samples and self._max_samples > 1 and (scheduling.insists or by_proof)
+        )
         self._announce(description.batching)
 
-    def learn(self, kind: Hashable, verdict: Verdict) -> None:
+    def learn(self, kind: Hashable, ruling: Ruling) -> None:
         """Take note of the proof for the shapes of real requests."""
-        if not verdict.proved and not self.spec.scheduling.insists:
+        if not ruling.proved and not self.spec.scheduling.insists:
             if len(self._declined) >= MAX_KINDS:
                 self._declined.clear()
             self._declined.add(kind)
-        if verdict.proved != self.batching.proved:
-            self._announce(verdict)
+        if ruling.proved != self.batching.proved:
+            self._announce(ruling)
 
-    def _announce(self, verdict: Verdict) -> None:
-        self.batching = verdict
-        fields = {**self.labels, "proved": verdict.proved, "reason": verdict.reason}
-        if verdict.proved is False and self.merges and self.spec.scheduling.insists:
+    def _announce(self, ruling: Ruling) -> None:
+        self.batching = ruling
+        fields = {**self.labels, "proved": ruling.proved, "reason": ruling.reason}
+        if ruling.proved is False and self.merges and self.spec.scheduling.insists:
             log.warning("merging requests without a proof, as the config asks", extra=fields)
         else:
             log.info("batching proof", extra=fields)
 
     def classify(self, inputs: Tensors) -> tuple[int, Hashable | None]:
-        """A request's rows, and the kind that it shares with those it can be merged with."""
-        if not self.has_rows or (rows := count_rows(inputs)) is None:
+        """A request's samples, and the kind that it shares with those it can be merged with."""
+        if not self.has_samples or (samples := count_samples(inputs)) is None:
             return 1, None
-        if not self.merges or rows == 0:
-            return rows, None
-        return rows, frozenset((name, x.dtype, x.shape[1:]) for name, x in inputs.items())
+        if not self.merges or samples == 0:
+            return samples, None
+        return samples, frozenset((name, x.dtype, x.shape[1:]) for name, x in inputs.items())
 
     def next_batch(self, devices: int) -> Batch | float:
         """The share of one of `devices` free devices, or the seconds for which to hold it back."""
@@ -114,7 +116,7 @@ class PooledModel:
             share = math.ceil(len(self.queue) / devices)
             return Batch(self.queue.first_calls(min(share, fit_slice)), merge=False)
 
-        group, is_full = self.queue.like_head(self._max_rows)
+        group, is_full = self.queue.like_head(self._max_samples)
         if preferred := _longest_prefix(group, scheduling.preferred_batch_sizes.__contains__):
             group = preferred
         elif scheduling.max_queue_delay:
@@ -124,7 +126,7 @@ class PooledModel:
         else:
             group = group[: math.ceil(len(self.queue) / devices)]
             # Each new size costs a proof and an executable, so keep to a few where that merges.
-            round_group = _longest_prefix(group, lambda rows: rows.bit_count() == 1)
+            round_group = _longest_prefix(group, lambda samples: samples.bit_count() == 1)
             group = round_group if len(round_group) > 1 else group
             if self._is_rare(group):
                 group = [head]
@@ -141,5 +143,5 @@ class PooledModel:
 
 
 def _longest_prefix(group: list[Request], suits: Callable[[int], bool]) -> list[Request]:
-    totals = itertools.accumulate(request.rows for request in group)
-    return group[: max((n for n, rows in enumerate(totals, 1) if suits(rows)), default=0)]
+    totals = itertools.accumulate(request.samples for request in group)
+    return group[: max((n for n, samples in enumerate(totals, 1) if suits(samples)), default=0)]

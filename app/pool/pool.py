@@ -97,7 +97,7 @@ class Pool:
         """
         scheduling = model.spec.scheduling
         request = self._request(Call(inputs, outputs))
-        request.rows, request.kind = model.classify(inputs)
+        request.samples, request.kind = model.classify(inputs)
         known = 1 <= priority <= scheduling.priority_levels
         request.level = priority if known else scheduling.default_priority_level
         policy = scheduling.priority_queue_policy.get(

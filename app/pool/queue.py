@@ -22,7 +22,7 @@ class Request:
     future: asyncio.Future[Any]
     arrived_ns: int
     level: int = 0  # lower goes first
-    rows: int = 1
+    samples: int = 1
     kind: Hashable | None = None  # requests of one kind may be merged
     timer: asyncio.TimerHandle | None = None
     expired: bool = False
@@ -65,17 +65,17 @@ class RequestQueue:
         del self._levels[request.level][request]
         self._stats.pending -= 1
 
-    def like_head(self, max_rows: int) -> tuple[list[Request], bool]:
+    def like_head(self, max_samples: int) -> tuple[list[Request], bool]:
         """The head and those that can join it, and whether there is room for no more."""
         head = self.head
-        group, rows = [head], head.rows
-        for request in islice(self, 1, max(LOOKAHEAD, max_rows)):
+        group, samples = [head], head.samples
+        for request in islice(self, 1, max(LOOKAHEAD, max_samples)):
             if request.kind == head.kind:
-                if rows + request.rows > max_rows:
+                if samples + request.samples > max_samples:
                     return group, True
                 group.append(request)
-                rows += request.rows
-        return group, rows >= max_rows
+                samples += request.samples
+        return group, samples >= max_samples
 
     def first_calls(self, count: int) -> list[Request]:
         """The head, and the inferences that follow it, up to `count` in all."""

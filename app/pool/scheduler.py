@@ -260,16 +260,16 @@ class Scheduler:
 
 
 def _reply(job: Job, requests: list[Request], run: Execution, now_ns: int) -> None:
-    stats, rows = job.model.stats, 0
+    stats, samples = job.model.stats, 0
     for request in requests:
-        rows += request.rows
+        samples += request.samples
     job.model.request_seconds = (run.run_ns or 1) / 1e9 / len(requests)
-    stats.batch_stats[rows].add(run)
+    stats.batch_stats[samples].add(run)
     for at, request in enumerate(requests):
         if not request.future.done():
-            request.future.set_result(Reply(run.outputs[at], run.cycles, run.seconds, rows))
+            request.future.set_result(Reply(run.outputs[at], run.cycles, run.seconds, samples))
             stats.add(run)
-            stats.inference_count += request.rows
+            stats.inference_count += request.samples
             stats.success_ns += now_ns - request.arrived_ns
             stats.queue_ns += job.started_ns - request.arrived_ns
 

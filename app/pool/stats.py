@@ -31,7 +31,7 @@ class ModelStats(BatchStats):
     """Totals since the model was loaded. Its own count and times are of requests, not runs."""
 
     last_inference: int = 0  # milliseconds since the epoch
-    inference_count: int = 0  # rows
+    inference_count: int = 0  # samples
     pending: int = 0  # requests that wait in the queue now
     success_ns: int = 0
     queue_ns: int = 0

@@ -20,7 +20,7 @@ from app.pool.messages import (
     Task,
 )
 from app.pool.settings import PoolSettings
-from engine.batching.ruling import Verdict
+from engine.batching.ruling import Ruling
 from engine.batching.runner import Outcome, Runner
 from engine.errors import EngineError, InvalidModel, InvalidOption
 from engine.frontend.load import load_model
@@ -117,11 +117,11 @@ class Workbench:
         )
         if dataflow:
             signature = step_signature(model.signature, dataflow)
-            verdict = Verdict(False, "the steps of a session are never merged")
+            ruling = Ruling(False, "the steps of a session are never merged")
         else:
-            signature, verdict = model.signature, runner.prover.forecast()
+            signature, ruling = model.signature, runner.prover.forecast()
         self._runners[task.model] = runner
-        return Description(signature, model.weight_bytes, verdict, stamp)
+        return Description(signature, model.weight_bytes, ruling, stamp)
 
     def _inspect(self, task: Inspect) -> Any:
         compiled = self._runners[task.model].compiled
@@ -140,8 +140,8 @@ class Workbench:
         runner = self._runners[task.model]
         if task.merge:
             try:
-                merged, verdict = runner.run_together(task.calls)
-                return Inferred(list(map(self._checked, merged)), verdict)
+                merged, ruling = runner.run_together(task.calls)
+                return Inferred(list(map(self._checked, merged)), ruling)
             except Exception as fault:  # a bug of ours: let it fail only those that meet it alone
                 self._reportable(fault)
         outcomes: list[Outcome] = []

@@ -39,7 +39,7 @@ class Interface:
     input_reshapes: Mapping[str, Reshape] = field(default_factory=dict)
     output_reshapes: Mapping[str, Reshape] = field(default_factory=dict)
     labels: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    known_forms: dict[bytes, Any] = field(default_factory=dict, init=False, compare=False)
+    known_outlines: dict[bytes, Any] = field(default_factory=dict, init=False, compare=False)
 
     @cached_property
     def outputs(self) -> Mapping[str, TensorSpec]:

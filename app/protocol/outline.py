@@ -1,4 +1,4 @@
-"""An inference request's form: all that its JSON says but the id and the elements of tensors."""
+"""An inference request's outline: all that its JSON says but the id and the elements of tensors."""
 
 from collections.abc import Mapping
 from math import prod
@@ -32,14 +32,14 @@ class Wanted(NamedTuple):
     classes: int = 0
 
 
-class Form(NamedTuple):
+class Outline(NamedTuple):
     inputs: list[Given]
     outputs: Mapping[str, Wanted]
     priority: int = 0
     timeout_seconds: float | None = None
 
 
-def read_form(document: dict[str, Any], model: Interface, settings: Settings) -> Form:
+def read_outline(document: dict[str, Any], model: Interface, settings: Settings) -> Outline:
     entries = _by_name(field(document, "inputs", list, "the request"), "input")
     model.signature.check_names(entries)
     specs = model.signature.inputs_by_name
@@ -49,7 +49,7 @@ def read_form(document: dict[str, Any], model: Interface, settings: Settings) ->
         if key.startswith("triton_") or (key == "sequence_id" and parameters[key]):
             raise InvalidInput(f"the request parameter {key!r} is reserved, and not supported")
     binary = field(parameters, "binary_data_output", bool, "the request", False)
-    return Form(
+    return Outline(
         inputs,
         _outputs(document, model, binary),
         priority=_count(parameters, "priority", "the request"),

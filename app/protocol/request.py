@@ -8,7 +8,7 @@ import orjson
 
 from app.protocol.documents import parse_object
 from app.protocol.interface import Interface, declared_shape
-from app.protocol.outline import Form, Wanted, field, read_form
+from app.protocol.outline import Outline, Wanted, field, read_outline
 from app.protocol.tensors import as_text, from_binary, from_json
 from app.settings import Settings
 from engine.errors import InvalidInput
@@ -17,13 +17,13 @@ from simulator.ir.dtypes import STRING, Array
 
 LENGTH_HEADER = "Inference-Header-Content-Length"
 LENGTH_KEY = LENGTH_HEADER.lower().encode()
-MAX_FORMS, MAX_FORM_BYTES = 512, 2048  # that a model remembers
+MAX_OUTLINES, MAX_OUTLINE_BYTES = 512, 2048  # that a model remembers
 
 
 @dataclass(slots=True)
 class InferenceRequest:
     inputs: dict[str, Array]
-    form: Form
+    outline: Outline
     id: str = ""
 
 
@@ -32,22 +32,22 @@ def decode_request(
 ) -> InferenceRequest:
     json_bytes = len(body) if length_header is None else _json_length(length_header, len(body))
     if length_header is not None and json_bytes == 0:
-        raw = Form([], dict.fromkeys(model.outputs, Wanted(binary=True)))
+        raw = Outline([], dict.fromkeys(model.outputs, Wanted(binary=True)))
         return InferenceRequest(_fitted(_raw_input(memoryview(body), model), model), raw)
 
     document, id = parse_object(body[:json_bytes], settings), ""
     if "id" in document:
         id, document["id"] = field(document, "id", str, "the request", ""), None
     data = _take_data(document.get("inputs"))
-    # Callers send few forms, again and again, and checking one is most of a small request's work.
+    # Callers send few outlines, again and again, and checking one is most of a request's work.
     key = orjson.dumps(document)
-    if (form := model.known_forms.get(key)) is None:
-        form = read_form(document, model, settings)
-        if len(model.known_forms) >= MAX_FORMS:
-            model.known_forms.clear()
-        if len(key) <= MAX_FORM_BYTES:
-            model.known_forms[key] = form
-    return InferenceRequest(_fitted(_inputs(form, data, body, json_bytes), model), form, id)
+    if (outline := model.known_outlines.get(key)) is None:
+        outline = read_outline(document, model, settings)
+        if len(model.known_outlines) >= MAX_OUTLINES:
+            model.known_outlines.clear()
+        if len(key) <= MAX_OUTLINE_BYTES:
+            model.known_outlines[key] = outline
+    return InferenceRequest(_fitted(_inputs(outline, data, body, json_bytes), model), outline, id)
 
 
 def _json_length(header: bytes, body_bytes: int) -> int:
@@ -68,9 +68,9 @@ def _take_data(entries: Any) -> dict[int, Any]:
     return data
 
 
-def _inputs(form: Form, data: dict[int, Any], body: bytes, start: int) -> dict[str, Array]:
+def _inputs(outline: Outline, data: dict[int, Any], body: bytes, start: int) -> dict[str, Array]:
     inputs = {}
-    for at, (spec, shape, size, binary_bytes) in enumerate(form.inputs):
+    for at, (spec, shape, size, binary_bytes) in enumerate(outline.inputs):
         if binary_bytes is None:
             flat = from_json(spec, data[at], size)
         elif binary_bytes > len(body) - start:
@@ -89,7 +89,7 @@ def _inputs(form: Form, data: dict[int, Any], body: bytes, start: int) -> dict[s
 
 
 def _raw_input(body: memoryview, model: Interface) -> dict[str, Array]:
-    """The body is the model's only input: one row, with at most one axis to deduce."""
+    """The body is the model's only input: one sample, with at most one axis to deduce."""
     if len(model.signature.required) != 1:
         raise InvalidInput(
             f"a raw request ({LENGTH_HEADER}: 0) suits a model with one input, but this one takes "
@@ -117,10 +117,10 @@ def _raw_input(body: memoryview, model: Interface) -> dict[str, Array]:
 def _fitted(inputs: dict[str, Array], model: Interface) -> dict[str, Array]:
     """Apply what the model's config says of batches and reshapes."""
     if model.enforces_batch:
-        rows = {name: len(array) for name, array in inputs.items() if array.ndim}
-        if len(set(rows.values())) > 1:
-            raise InvalidInput(f"the inputs must have one batch size, got {rows}")
-        if (batch := max(rows.values(), default=0)) > model.max_batch_size:
+        samples = {name: len(array) for name, array in inputs.items() if array.ndim}
+        if len(set(samples.values())) > 1:
+            raise InvalidInput(f"the inputs must have one batch size, got {samples}")
+        if (batch := max(samples.values(), default=0)) > model.max_batch_size:
             raise InvalidInput(
                 f"the batch size is {batch:,}, but the model's config has max_batch_size "
                 f"{model.max_batch_size:,}"

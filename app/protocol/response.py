@@ -20,7 +20,7 @@ def encode_response(
 ) -> tuple[bytes, int | None]:
     """The body, and the length of its JSON if binary tensors follow that."""
     outputs, blobs = [], []
-    for name, wanted in request.form.outputs.items():
+    for name, wanted in request.outline.outputs.items():
         array = reply.outputs[name]
         parameters: dict[str, Any] = {}
         if name in model.output_reshapes:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from app.pool import DeviceStatus
-from engine.batching.ruling import Verdict
+from engine.batching.ruling import Ruling
 from engine.options import CompileOptions, Partials, Precision, Recompute
 
 Parameters = dict[str, Any]
@@ -64,7 +64,7 @@ class VersionState(BaseModel):
     state: State
     reason: str
     batched: bool = Field(default=False, description="Whether concurrent requests are merged.")
-    batching: Verdict | None = None
+    batching: Ruling | None = None
 
 
 class ModelState(BaseModel):

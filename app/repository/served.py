@@ -117,14 +117,14 @@ def _warmup_inputs(sample: Any, served: Served, settings: Settings) -> dict[str,
         shape = checked_shape(spec, [*batch, *entry.dims], settings)
         if prod(shape) * spec.dtype.itemsize > settings.max_request_bytes:
             raise LimitExceeded(settings.over_limit("max_request_bytes", f"input {name!r}"))
-        row = _warmup_row(entry, spec, prod(entry.dims), served.config.folder)
-        inputs[name] = np.tile(row, prod(batch)).reshape(shape)
+        values = _warmup_values(entry, spec, prod(entry.dims), served.config.folder)
+        inputs[name] = np.tile(values, prod(batch)).reshape(shape)
         if name in interface.input_reshapes:
             inputs[name] = interface.input_reshapes[name].apply(name, inputs[name])
     return inputs
 
 
-def _warmup_row(entry: Any, spec: TensorSpec, count: int, folder: Path) -> Array:
+def _warmup_values(entry: Any, spec: TensorSpec, count: int, folder: Path) -> Array:
     if entry.input_data_file:
         data = read_within(folder, f"warmup/{entry.input_data_file}")
         return from_binary(spec, memoryview(data), count)

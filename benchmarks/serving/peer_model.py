@@ -23,11 +23,11 @@ class TritonPythonModel:
         if not self.batching:
             answers = [self.run(feed) for feed in feeds]
         elif self.static:  # it cannot be merged, but a batch still saves messages
-            rows = ({name: x[0] for name, x in feed.items()} for feed in feeds)
-            answers = [[y[None] for y in self.run(row)] for row in rows]
-        else:  # every request of the benchmark has one row
+            samples = ({name: x[0] for name, x in feed.items()} for feed in feeds)
+            answers = [[y[None] for y in self.run(sample)] for sample in samples]
+        else:  # every request of the benchmark has one sample
             merged = self.run({name: np.concatenate([f[name] for f in feeds]) for name in feeds[0]})
-            answers = [[y[row : row + 1] for y in merged] for row in range(len(feeds))]
+            answers = [[y[sample : sample + 1] for y in merged] for sample in range(len(feeds))]
         return [
             triton.InferenceResponse(list(map(triton.Tensor, self.outputs, answer)))
             for answer in answers

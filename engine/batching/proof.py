@@ -1,8 +1,8 @@
-"""The proof that a program for several rows computes, for each, what the program for one would.
+"""The proof that a program for several samples computes, for each, what the program for one would.
 
 The two unoptimised traces are walked in step. They must be the same primitives, wired the same
-way, and every merged tensor must be a `Stacking` of its solo twin. A primitive's `rows` rule shows
-that it mixes no rows; the comparison shows that no parameter or constant depends on how many
+way, and every merged tensor must be a `Stacking` of its solo twin. A primitive's `samples` rule
+shows that it mixes none; the comparison shows that no parameter or constant depends on how many
 there are. Whatever cannot be shown is declined.
 """
 
@@ -12,29 +12,29 @@ from itertools import zip_longest
 
 import numpy as np
 
-from engine.batching.ruling import Verdict
+from engine.batching.ruling import Ruling
 from engine.batching.stacking import Stacking, batch_axis, find_stacking, identical
-from engine.frontend.segment import Stage
+from engine.frontend.segment import Segment
 from simulator.ir.dtypes import Array
 from simulator.ir.program import Node, Origin, Program, Value
-from simulator.ir.samples import RowsMix, shared
+from simulator.ir.samples import SamplesMix, shared
 from simulator.primitives.control import Loop
 from simulator.primitives.gather import Gather
 from simulator.primitives.view import Broadcast, Reshape, Slice
 
-PROVED = Verdict(True, "every row stays independent of the others")
-VARIES = "what it computes depends on the number of rows"
+PROVED = Ruling(True, "every sample stays independent of the others")
+VARIES = "what it computes depends on the number of samples"
 
 
-def prove(solo: Stage, merged: Stage, rows: int) -> Verdict:
-    """Both stages have every constant folded. `solo` was traced for one row."""
-    for stage in (solo, merged):
-        if not stage.is_last:
-            waiting = stage.host_calls[0].node if stage.host_calls else stage.waiting[0]
+def prove(solo: Segment, merged: Segment, samples: int) -> Ruling:
+    """Both segments have every constant folded. `solo` was traced for one sample."""
+    for segment in (solo, merged):
+        if not segment.is_last:
+            waiting = segment.host_calls[0].node if segment.host_calls else segment.waiting[0]
             return _stopped_at(waiting.origin, "a shape there depends on the data")
 
-    by_row = Stacking(rows, axis=0, extent=1, run=1)
-    walk = _Walk(solo.program, merged.program, [by_row] * len(merged.program.inputs), rows)
+    by_sample = Stacking(samples, axis=0, extent=1, run=1)
+    walk = _Walk(solo.program, merged.program, [by_sample] * len(merged.program.inputs), samples)
     try:
         walk.run()
     except _Stop as stop:
@@ -42,18 +42,18 @@ def prove(solo: Stage, merged: Stage, rows: int) -> Verdict:
 
     for symbol, place in merged.places.items():
         if not (
-            isinstance(place, int) and place == solo.places[symbol] and walk.gives(place, by_row)
+            isinstance(place, int) and place == solo.places[symbol] and walk.gives(place, by_sample)
         ):
-            reason = f"the first axis of output {symbol.name!r} is not the rows of the inputs"
+            reason = f"the first axis of output {symbol.name!r} is not the samples of the inputs"
             made_by = isinstance(place, int) and merged.program.producers.get(
                 merged.program.outputs[place]
             )
-            return _stopped_at(made_by.origins[0], reason) if made_by else Verdict(False, reason)
+            return _stopped_at(made_by.origins[0], reason) if made_by else Ruling(False, reason)
     return PROVED
 
 
-def _stopped_at(origin: Origin, reason: str) -> Verdict:
-    return Verdict(False, f"stopped at {origin}: {reason}", origin.name)
+def _stopped_at(origin: Origin, reason: str) -> Ruling:
+    return Ruling(False, f"stopped at {origin}: {reason}", origin.name)
 
 
 class _Stop(Exception):
@@ -61,12 +61,12 @@ class _Stop(Exception):
 
 
 class _Walk:
-    """A value with no stacking is the same for every row, as a weight or a loop's counter is."""
+    """A value with no stacking is the same for every sample, as a weight or a loop's counter is."""
 
     def __init__(
-        self, solo: Program, merged: Program, inputs: Sequence[Stacking | None], rows: int
+        self, solo: Program, merged: Program, inputs: Sequence[Stacking | None], samples: int
     ) -> None:
-        self.solo, self.merged, self.rows = solo, merged, rows
+        self.solo, self.merged, self.samples = solo, merged, samples
         self.twins = dict(zip(merged.inputs, solo.inputs, strict=True))
         self.stackings: dict[Value, Stacking] = {}
         self._record(merged.inputs, inputs)
@@ -75,16 +75,16 @@ class _Walk:
         for one, many in zip_longest(self.solo.nodes, self.merged.nodes):
             try:
                 if one is None or many is None or _outline(one) != _outline(many):
-                    raise RowsMix(VARIES)
+                    raise SamplesMix(VARIES)
                 self._step(one, many)
-            except RowsMix as mix:
+            except SamplesMix as mix:
                 raise _Stop((many or one).origins[0], str(mix)) from mix
             self.twins.update(zip(many.outputs, one.outputs, strict=True))
 
     def gives(self, output: int, stacking: Stacking | None) -> bool:
         try:
             return self.output(output) == stacking
-        except RowsMix:
+        except SamplesMix:
             return False
 
     def output(self, at: int) -> Stacking | None:
@@ -94,9 +94,9 @@ class _Walk:
         self.stackings.update((v, s) for v, s in zip(values, stackings, strict=True) if s)
 
     def _step(self, one: Node, many: Node) -> None:
-        picks_rows = self._gathers_along_batch(many)
+        picks_samples = self._gathers_along_batch(many)
         operands = [
-            None if picks_rows and at == 1 else self._operand(solo, merged, many.inputs)
+            None if picks_samples and at == 1 else self._operand(solo, merged, many.inputs)
             for at, (solo, merged) in enumerate(zip(one.inputs, many.inputs, strict=True))
         ]
         if isinstance(one.primitive, Loop) and isinstance(many.primitive, Loop):
@@ -108,48 +108,54 @@ class _Walk:
             stacking.labels(value.ndim) if stacking else shared(value.ndim)
             for stacking, value in zip(operands, many.inputs, strict=True)
         ]
-        results = many.primitive.rows(many, labels)
+        results = many.primitive.samples(many, labels)
         for solo, merged, own in zip(one.outputs, many.outputs, results, strict=True):
-            self.stackings[merged] = find_stacking(own, solo.shape, merged.shape, self.rows)
-        if not self._same_parameters(one, many) or (picks_rows and not self._same_picks(one, many)):
-            raise RowsMix(VARIES)
+            self.stackings[merged] = find_stacking(own, solo.shape, merged.shape, self.samples)
+        if not self._same_parameters(one, many) or (
+            picks_samples and not self._same_picks(one, many)
+        ):
+            raise SamplesMix(VARIES)
 
     def _loop(
         self, one: Loop, many: Loop, operands: list[Stacking | None]
     ) -> list[Stacking | None]:
         """By induction over the trips: the body must hand on its state stacked as it came."""
         if (one.carried, one.trip_count) != (many.carried, many.trip_count):
-            raise RowsMix(VARIES)
-        body = _Walk(one.body, many.body, operands, self.rows)  # the limit stands for the counter
+            raise SamplesMix(VARIES)
+        body = _Walk(
+            one.body, many.body, operands, self.samples
+        )  # the limit stands for the counter
         body.run()
         condition, *results = map(body.output, range(len(many.body.outputs)))
         if operands[0] or operands[1] or condition:
-            raise RowsMix("one row decides how long it runs for all")
+            raise SamplesMix("one sample decides how long it runs for all")
         carried, stacked = results[: many.carried], results[many.carried :]
         if carried != operands[2 : 2 + many.carried]:
-            raise RowsMix("its state does not keep the rows in place")
-        return carried + [row and replace(row, axis=row.axis + 1) for row in stacked]
+            raise SamplesMix("its state does not keep the samples in place")
+        return carried + [sample and replace(sample, axis=sample.axis + 1) for sample in stacked]
 
     def _operand(self, solo: Value, merged: Value, siblings: Sequence[Value]) -> Stacking | None:
         """How an operand is stacked."""
         if self.twins.get(merged) is solo:
             return self.stackings.get(merged)
         if solo.constant is None or merged.constant is None or solo.dtype != merged.dtype:
-            raise RowsMix(VARIES)
+            raise SamplesMix(VARIES)
         if solo.constant is merged.constant:
             return None
         one, many = solo.constant.evaluate(), merged.constant.evaluate()
         if identical(one, many):
             return None
         if solo.shape != merged.shape:
-            axis = batch_axis(solo.shape, merged.shape, self.rows)
+            axis = batch_axis(solo.shape, merged.shape, self.samples)
             extent = solo.shape[axis]
             # A constant has no labels of its own: try those of the tensor that it meets.
             met = [self.stackings[value] for value in siblings if value in self.stackings]
             run = next((other.run for other in met if other.extent == extent), extent)
-            if (stacking := Stacking(self.rows, axis, extent, run)).repeats(one, many):
+            if (stacking := Stacking(self.samples, axis, extent, run)).repeats(one, many):
                 return stacking
-        raise RowsMix("it reads a value that is computed from the number or position of the rows")
+        raise SamplesMix(
+            "it reads a value that is computed from the number or position of the samples"
+        )
 
     def _same_parameters(self, one: Node, many: Node) -> bool:
         match one.primitive, many.primitive:
@@ -164,7 +170,7 @@ class _Walk:
                 return one.primitive == many.primitive
 
     def _gathers_along_batch(self, node: Node) -> bool:
-        """Exporters index a flattened mask so, with constant indices that differ for each row."""
+        """Exporters index a flattened mask so, with constant indices that differ for each sample."""
         return (
             isinstance(node.primitive, Gather)
             and node.inputs[1].constant is not None
@@ -179,9 +185,9 @@ class _Walk:
         return self._same_positions(many, solo.evaluate(), merged.evaluate())
 
     def _same_positions(self, node: Node, solo: Array, merged: Array) -> bool:
-        """Whether indices along the batch axis take from each row what the solo indices take."""
+        """Whether indices along the batch axis take from each sample what the solo ones take."""
         source, result = self.stackings[node.inputs[0]], self.stackings[node.outputs[0]]
-        indices = Stacking(self.rows, result.axis - source.axis, result.extent, result.run)
+        indices = Stacking(self.samples, result.axis - source.axis, result.extent, result.run)
         return indices.repeats(np.arange(source.extent)[solo], source.positions[merged])
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from engine.batching.proof import PROVED, prove
-from engine.batching.ruling import Verdict
+from engine.batching.ruling import Ruling
 from engine.batching.samples import has_open_first_axis
 from engine.frontend.faults import LOWERING_FAULTS
 from engine.runtime.cache import Cache, Counters
@@ -12,52 +12,55 @@ from engine.signature import DYNAMIC
 from simulator.ir.dtypes import Shape
 from simulator.ir.samples import LABEL_TYPE
 
-RowShapes = Mapping[str, Shape]  # of the inputs, without their first axis
+SampleShapes = Mapping[str, Shape]  # of the inputs, without their first axis
 
-MAX_ROWS = 2 ** (8 * LABEL_TYPE.itemsize - 1)
-GUESSED_ROWS = 3
+MAX_SAMPLES = 2 ** (8 * LABEL_TYPE.itemsize - 1)
+GUESSED_SAMPLES = 3
 GUESSED_EXTENT = 32
-KEPT_VERDICTS = 4096
+KEPT_RULINGS = 4096
 
 
 class Prover:
     def __init__(self, compiled: CompiledModel) -> None:
         self._compiled = compiled
-        self._verdicts = Cache[Verdict](KEPT_VERDICTS, Counters())
+        self._rulings = Cache[Ruling](KEPT_RULINGS, Counters())
 
-    def verdict(self, shapes: RowShapes, rows: int) -> Verdict:
-        """Whether a run of `rows` rows is that many runs of one row."""
-        if rows == 1:
+    def ruling(self, shapes: SampleShapes, samples: int) -> Ruling:
+        """Whether a run of `samples` samples is that many runs of one sample."""
+        if samples == 1:
             return PROVED
-        key = (frozenset(shapes.items()), rows)
-        return self._verdicts.get(key, lambda: self._prove(shapes, rows))
+        key = (frozenset(shapes.items()), samples)
+        return self._rulings.get(key, lambda: self._prove(shapes, samples))
 
-    def forecast(self) -> Verdict:
-        """The verdict for guessed shapes, which tells the scheduler whether to group requests."""
+    def forecast(self) -> Ruling:
+        """The ruling for guessed shapes, which tells the scheduler whether to group requests."""
         signature = self._compiled.model.signature
         if not has_open_first_axis(signature):
-            return Verdict(False, "not every input has a dynamic first axis")
+            return Ruling(False, "not every input has a dynamic first axis")
         shapes = {
             spec.name: tuple(GUESSED_EXTENT if n == DYNAMIC else n for n in spec.shape[1:])
             for spec in signature.inputs
             if not spec.optional and spec.shape is not None
         }
-        verdict = self.verdict(shapes, GUESSED_ROWS)
-        if verdict.proved is None:
-            return Verdict(None, "it is decided for each shape that requests bring")
-        return verdict
+        ruling = self.ruling(shapes, GUESSED_SAMPLES)
+        if ruling.proved is None:
+            return Ruling(None, "it is decided for each shape that requests bring")
+        return ruling
 
-    def _prove(self, shapes: RowShapes, rows: int) -> Verdict:
-        if rows > MAX_ROWS:
-            return Verdict(None, f"the proof follows at most {MAX_ROWS:,} rows, not {rows:,}")
+    def _prove(self, shapes: SampleShapes, samples: int) -> Ruling:
+        if samples > MAX_SAMPLES:
+            return Ruling(
+                None, f"the proof follows at most {MAX_SAMPLES:,} samples, not {samples:,}"
+            )
         try:
             solo, merged = (
-                self._compiled.trace(with_rows(shapes, count), fold_all=True) for count in (1, rows)
+                self._compiled.trace(with_samples(shapes, count), fold_all=True)
+                for count in (1, samples)
             )
-            return prove(solo, merged, rows)
+            return prove(solo, merged, samples)
         except (*LOWERING_FAULTS, MemoryError) as fault:  # a refusal is one of these
-            return Verdict(None, str(fault))
+            return Ruling(None, str(fault))
 
 
-def with_rows(shapes: RowShapes, rows: int) -> dict[str, Shape]:
-    return {name: (rows, *shape) for name, shape in shapes.items()}
+def with_samples(shapes: SampleShapes, samples: int) -> dict[str, Shape]:
+    return {name: (samples, *shape) for name, shape in shapes.items()}

@@ -8,13 +8,13 @@ import numpy as np
 
 from engine.batching.execution import Call, Execution, Tensors
 from engine.batching.proof import PROVED
-from engine.batching.prover import Prover, RowShapes, with_rows
-from engine.batching.ruling import Verdict
-from engine.batching.samples import count_rows
+from engine.batching.prover import Prover, SampleShapes, with_samples
+from engine.batching.ruling import Ruling
+from engine.batching.samples import count_samples
 from engine.dataflow import DataFlow
 from engine.errors import EngineError, Refusal
 from engine.runtime.cache import Cache, Counters
-from engine.runtime.compiled import FIRST_STAGES, CompiledModel, RunResult
+from engine.runtime.compiled import FIRST_SEGMENTS, CompiledModel, RunResult
 from engine.runtime.steps import run_step
 from simulator.ir.dtypes import Array, Shape
 
@@ -24,7 +24,7 @@ Outcome = Execution | EngineError
 class Runner:
     """`announce` is told before each step whether it compiles (true) or runs (false).
 
-    A runner that `insists` merges without a proof, provided each output has a row for each row.
+    A runner that `insists` merges without a proof, provided each output has a batch axis.
     """
 
     def __init__(
@@ -40,7 +40,7 @@ class Runner:
         self._announce = announce
         self._dataflow = dataflow
         self._insists = insists
-        self._fitting = Cache[bool](FIRST_STAGES, Counters())
+        self._fitting = Cache[bool](FIRST_SEGMENTS, Counters())
 
     def run_alone(self, call: Call) -> Outcome:
         started = time.perf_counter_ns()
@@ -53,20 +53,20 @@ class Runner:
             outputs, result.cycles, result.seconds, 0, time.perf_counter_ns() - started, 0
         )
 
-    def run_together(self, calls: Sequence[Call]) -> tuple[list[Outcome], Verdict]:
-        """The calls differ only in their rows. A group that fails is halved until it does not."""
+    def run_together(self, calls: Sequence[Call]) -> tuple[list[Outcome], Ruling]:
+        """The calls differ only in batch size. A group that fails is halved until it does not."""
         if len(calls) == 1:
             return [self.run_alone(calls[0])], PROVED
-        rows = [len(next(iter(call.inputs.values()))) for call in calls]
-        verdict = self._verdict(_row_shapes(calls[0].inputs), [sum(rows), *rows])
-        if not (verdict.proved or self._insists):
-            return [self.run_alone(call) for call in calls], verdict
-        if execution := self._run_merged(calls, rows):
-            return [execution], verdict
+        samples = [len(next(iter(call.inputs.values()))) for call in calls]
+        ruling = self._ruling(_sample_shapes(calls[0].inputs), [sum(samples), *samples])
+        if not (ruling.proved or self._insists):
+            return [self.run_alone(call) for call in calls], ruling
+        if execution := self._run_merged(calls, samples):
+            return [execution], ruling
         half = _power_of_two_below(len(calls))
-        return self.run_together(calls[:half])[0] + self.run_together(calls[half:])[0], verdict
+        return self.run_together(calls[:half])[0] + self.run_together(calls[half:])[0], ruling
 
-    def _run_merged(self, calls: Sequence[Call], rows: list[int]) -> Execution | None:
+    def _run_merged(self, calls: Sequence[Call], samples: list[int]) -> Execution | None:
         started = time.perf_counter_ns()
         inputs = _joined([call.inputs for call in calls])
         merged = time.perf_counter_ns()
@@ -76,12 +76,12 @@ class Runner:
             result = self._run_whole(inputs)
         except Refusal:
             return None
-        if count_rows(result.outputs) != sum(rows):
+        if count_samples(result.outputs) != sum(samples):
             return None
         ran = time.perf_counter_ns()
         outputs = [
-            _rows_of(call.choose(result.outputs), start, stop)
-            for call, (start, stop) in zip(calls, pairwise([0, *accumulate(rows)]), strict=True)
+            _samples_of(call.choose(result.outputs), start, stop)
+            for call, (start, stop) in zip(calls, pairwise([0, *accumulate(samples)]), strict=True)
         ]
         times = (merged - started, ran - merged, time.perf_counter_ns() - ran)
         return Execution(outputs, result.cycles, result.seconds, *times)
@@ -93,24 +93,24 @@ class Runner:
         if self._fits(_shapes(inputs)) or not (sizes := self._fitting_parts(inputs)):
             return self._run_whole(inputs)
         bounds = pairwise([0, *accumulate(sizes)])
-        parts = [self._run_whole(_rows_of(inputs, start, stop)) for start, stop in bounds]
+        parts = [self._run_whole(_samples_of(inputs, start, stop)) for start, stop in bounds]
         outputs, cycles, seconds = zip(*parts, strict=True)
         return RunResult(_joined(outputs), sum(cycles), sum(seconds))
 
     def _fitting_parts(self, inputs: Tensors) -> list[int]:
-        """The rows of each part of a request that is too large. Empty if it cannot be split."""
-        rows, shapes = count_rows(inputs) or 0, _row_shapes(inputs)
-        if rows < 2 or not self._verdict(shapes, [rows]).proved:
+        """The samples of each part of a request that is too large. Empty if it cannot be split."""
+        samples, shapes = count_samples(inputs) or 0, _sample_shapes(inputs)
+        if samples < 2 or not self._ruling(shapes, [samples]).proved:
             return []
-        size = _power_of_two_below(rows)
-        while size and not self._fits(with_rows(shapes, size)):
+        size = _power_of_two_below(samples)
+        while size and not self._fits(with_samples(shapes, size)):
             size //= 2
         if not size:
             return []
-        whole, rest = divmod(rows, size)
+        whole, rest = divmod(samples, size)
         sizes = [size] * whole + [1 << bit for bit in range(rest.bit_length()) if rest >> bit & 1]
-        fit = all(self._fits(with_rows(shapes, size)) for size in set(sizes))
-        return sizes if fit and self._verdict(shapes, sizes).proved else []
+        fit = all(self._fits(with_samples(shapes, size)) for size in set(sizes))
+        return sizes if fit and self._ruling(shapes, sizes).proved else []
 
     def _run_whole(self, inputs: Tensors) -> RunResult:
         self._announce(False)
@@ -127,22 +127,22 @@ class Runner:
 
         return self._fitting.get(tuple(shapes.items()), compile)
 
-    def _verdict(self, shapes: RowShapes, sizes: Iterable[int]) -> Verdict:
-        """Rows may be regrouped among runs of these sizes if each is so many runs of one row."""
+    def _ruling(self, shapes: SampleShapes, sizes: Iterable[int]) -> Ruling:
+        """Samples may be regrouped among runs of these sizes if each is so many runs of one."""
         self._announce(True)
-        verdicts = (self.prover.verdict(shapes, rows) for rows in dict.fromkeys(sizes))
-        return next((verdict for verdict in verdicts if not verdict.proved), PROVED)
+        rulings = (self.prover.ruling(shapes, samples) for samples in dict.fromkeys(sizes))
+        return next((ruling for ruling in rulings if not ruling.proved), PROVED)
 
 
 def _shapes(inputs: Tensors) -> dict[str, Shape]:
     return {name: x.shape for name, x in inputs.items()}
 
 
-def _row_shapes(inputs: Tensors) -> RowShapes:
+def _sample_shapes(inputs: Tensors) -> SampleShapes:
     return {name: x.shape[1:] for name, x in inputs.items()}
 
 
-def _rows_of(tensors: Tensors, start: int, stop: int) -> Tensors:
+def _samples_of(tensors: Tensors, start: int, stop: int) -> Tensors:
     return {name: x[start:stop] for name, x in tensors.items()}
 
 

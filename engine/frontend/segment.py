@@ -1,6 +1,6 @@
 """Traces ONNX nodes for concrete shapes, as far as the shapes can be known.
 
-Most models are one stage. Where a shape depends on data, the nodes that need it wait: the stage
+Most models are one segment. Where a shape depends on data, the nodes that need it wait: the segment
 ends with the values that they read, and they are traced once it has run.
 """
 
@@ -21,11 +21,11 @@ from engine.frontend.trace import Lowered, Rules, Trace
 from simulator.ir.constant import Constant
 from simulator.ir.program import Mark, Program, TensorType
 
-# What a stage is traced for: a tensor's type or its very values, the symbol of a sequence, or
+# What a segment is traced for: a tensor's type or its very values, the symbol of a sequence, or
 # None for an empty optional.
 Form: TypeAlias = TensorType | Constant | Symbol | None
-# Where a value is once its stage has run: the position of a program output, or the symbol that
-# the stage was given it under.
+# Where a value is once its segment has run: the position of a program output, or the symbol that
+# the segment was given it under.
 Place: TypeAlias = "int | Symbol | Constant | list[Place] | None"
 
 IDENTITY = Lowering(lambda x: x)
@@ -40,7 +40,7 @@ class NeedsValues(Exception):
 
 class Deferred:
     """Returned by a lowering whose results have shapes that depend on data. `function` runs on
-    the host between stages, takes the arrays of `arguments`, and gives the node's outputs."""
+    the host between segments, takes the arrays of `arguments`, and gives the node's outputs."""
 
     def __init__(self, function: Callable[..., Any], *arguments: Lowered) -> None:
         self.function = function
@@ -67,7 +67,7 @@ class HostCall(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Stage:
+class Segment:
     """The program's inputs are the tensors of the forms that it was traced for, in order.
     The host calls follow the program, and the later parts follow them."""
 
@@ -85,9 +85,9 @@ class Stage:
         return [node for part in self.later for node in part.nodes]
 
 
-def trace_stage(
+def trace_segment(
     part: Part, forms: Mapping[Symbol, Form], rules: Rules, *, whole: bool = True
-) -> Stage:
+) -> Segment:
     """If the part is a `whole` graph and nothing waits, the program gives every tensor result."""
     scope = Scope(forms, rules)
     scope.lower(part.nodes)
@@ -97,7 +97,7 @@ def trace_stage(
 def tensor_types(
     graph: Graph, forms: Mapping[Symbol, Form], rules: Rules
 ) -> dict[Symbol, TensorType]:
-    """The type of every tensor that the first stage makes."""
+    """The type of every tensor that the first segment makes."""
     scope = Scope(forms, rules)
     scope.lower(graph.nodes)
     scope.trace.finish([])
@@ -111,7 +111,7 @@ class Scope:
         self.trace = Trace(rules)
         self.values = {symbol: self._enter(form, symbol.name) for symbol, form in forms.items()}
         self.given = {x.value: s for s, x in self.values.items() if isinstance(x, Tensor)}
-        self.pending: dict[Symbol, None] = {}  # not known until this stage has run
+        self.pending: dict[Symbol, None] = {}  # not known until this segment has run
         self.waiting: list[OnnxNode] = []
         self.pinned: set[Symbol] = set()
         self.deferred: list[tuple[OnnxNode, Deferred]] = []
@@ -203,7 +203,7 @@ class Scope:
         ]
         self.lower([*graph.nodes, *hand_over], self.trace.mark)
 
-    def close(self, results: Sequence[Symbol], final: bool) -> Stage:
+    def close(self, results: Sequence[Symbol], final: bool) -> Segment:
         outputs: list[Tensor] = []
         after = [*self.waiting, *(node for node, call in self.deferred if isinstance(call, Driven))]
         wanted = [*results, *(s for node in after for s in node.reads if s in self.values)]
@@ -223,7 +223,7 @@ class Scope:
         )
         given = [*places, *(symbol for call in calls for symbol in call.node.writes)]
         later = tuple(split(self.waiting, given, results, self.pinned)) if self.waiting else ()
-        return Stage(self.trace.finish(outputs), places, calls, later)
+        return Segment(self.trace.finish(outputs), places, calls, later)
 
     def _place(self, lowered: Lowered, outputs: list[Tensor], final: bool) -> Place:
         if isinstance(lowered, list):

@@ -11,7 +11,7 @@ from simulator.ir.dtypes import Array
 from simulator.ir.primitive import Primitive
 from simulator.ir.program import Mark, Node, Program, TensorType, Value
 
-# A sequence that an earlier stage made stays on the host, so that no stage is traced for its
+# A sequence that an earlier segment made stays on the host, so that no segment is traced for its
 # length. The symbol that it is held under stands for it.
 Lowered: TypeAlias = Tensor | list[Any] | Symbol | None
 

@@ -1,1 +1,1 @@
-"""The host plan: how numpy gets a device program's values fast. The cost model never reads it."""
+"""The plan: how numpy gets a device program's values fast. The cost model never reads it."""

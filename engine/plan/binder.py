@@ -76,7 +76,7 @@ class _Buffer:
     holders: int = 0  # the live values that are views of it
 
 
-class Plan(Protocol):
+class Lasting(Protocol):
     """What outlasts a binding."""
 
     bodies_run: Counter[Program]
@@ -88,7 +88,7 @@ class Binder(Workspace):
     """Binds one program in a single sweep. Memory is taken when a value is made, and given back
     after the last reader of its last view."""
 
-    def __init__(self, memory: Array, allocator: Allocator, team: Team, plan: Plan) -> None:
+    def __init__(self, memory: Array, allocator: Allocator, team: Team, plan: Lasting) -> None:
         self._memory = memory
         self._allocator = allocator
         self._team = team

@@ -11,7 +11,7 @@ from simulator.ir.program import Program
 from simulator.kernels.arena import Allocator, ArenaFull
 
 
-class HostPlan:
+class Plan:
     """Bound when first needed, and again if the arena has moved. Use it in a device's turn."""
 
     def __init__(self, program: Program, device: Device) -> None:

@@ -6,12 +6,12 @@ from engine.plan.halves import widen_halves
 from engine.plan.integers import widen_integers
 from engine.plan.padding import fold_padding
 from engine.plan.projections import merge_projections
-from engine.plan.rows import fuse_attention, map_row_reductions, split_epilogues
+from engine.plan.row_codelets import fuse_attention, map_row_reductions, split_epilogues
 from engine.plan.shortcuts import take_shortcuts
 from engine.plan.weights import fold_weights, lay_out_weights, use_winograd
 from simulator.ir.program import Program
 
-HOST_PASSES: tuple[Pass, ...] = (
+PLAN_PASSES: tuple[Pass, ...] = (
     fold_weights,
     merge_projections,
     split_epilogues,
@@ -28,6 +28,6 @@ HOST_PASSES: tuple[Pass, ...] = (
 
 
 def tune(program: Program) -> Program:
-    for transform in HOST_PASSES:
+    for transform in PLAN_PASSES:
         program = transform(program)
     return program

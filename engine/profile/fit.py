@@ -26,7 +26,7 @@ _refusals: WeakKeyDictionary[DeviceProgram, str] = WeakKeyDictionary()
 def profile_model(model: CompiledModel, shapes: Shapes) -> Profile:
     executable = model.executable(shapes)
     profile = describe(
-        executable.compiled, model.device.target, model.options, complete=executable.stage.is_last
+        executable.compiled, model.device.target, model.options, complete=executable.segment.is_last
     )
     return profile if profile.fits else replace(profile, remedies=find_remedies(model, shapes))
 
@@ -53,7 +53,7 @@ def sweep_batches(model: CompiledModel, shapes: Shapes) -> Profile:
 def check_fit(model: CompiledModel, compiled: DeviceProgram, shapes: Shapes | None) -> None:
     """Refuse a program that overflows a tile, unless the options allow it.
 
-    Remedies are tried at `shapes`. Pass None for a stage that was traced from data.
+    Remedies are tried at `shapes`. Pass None for a segment that was traced from data.
     """
     if compiled.estimate.fits or not model.options.enforce_memory:
         return

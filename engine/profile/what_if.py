@@ -100,7 +100,7 @@ def _smaller_batches(model: CompiledModel, shapes: Shapes) -> Trials:
 def _at_batch(model: CompiledModel, shapes: Shapes, batch: int) -> Estimate | None:
     names = batched_inputs(model.model.signature, shapes)
     try:
-        stage = model.trace({**shapes, **{name: (batch, *shapes[name][1:]) for name in names}})
+        segment = model.trace({**shapes, **{name: (batch, *shapes[name][1:]) for name in names}})
     except Refusal:  # the model cannot take this batch, or it breaks a limit
         return None
-    return compile_program(stage.program, model.device.target, model.options).estimate
+    return compile_program(segment.program, model.device.target, model.options).estimate

@@ -10,7 +10,7 @@ from engine.frontend.faults import FAULTS, refusal
 from engine.frontend.marks import marks_for
 from engine.frontend.model import Model, Symbol
 from engine.frontend.parts import Part
-from engine.frontend.segment import Form, Stage, trace_stage
+from engine.frontend.segment import Form, Segment, trace_segment
 from engine.frontend.trace import Rules
 from engine.options import CompileOptions
 from engine.plan.binder import KernelFault
@@ -19,14 +19,14 @@ from engine.profile.graph import GraphView, view_graph
 from engine.runtime.cache import Cache, Counters
 from engine.runtime.executable import Executable, State, forms_of, owned
 from engine.runtime.requests import Shapes, checked_inputs, checked_shapes
-from engine.runtime.segments import StagedRun
+from engine.runtime.segments import SegmentedRun
 from simulator.device import Device
 from simulator.ir.program import TensorType
 
-# Stages after the first have a cache of their own, so that shapes which depend on data, and may
+# Segments after the first have a cache of their own, so that shapes which depend on data, and may
 # never come again, cannot push out the shapes that callers send. They are much smaller.
-FIRST_STAGES = 512
-LATER_STAGES = 1024
+FIRST_SEGMENTS = 512
+LATER_SEGMENTS = 1024
 
 Forms = Mapping[Symbol, Form]
 
@@ -46,8 +46,8 @@ class CompiledModel:
         self._whole = Part.whole(model.graph)
         self._marks = marks_for(model, options.recompute)
         self._recordings: dict[Hashable, Any] = {}
-        self._first_stages = Cache[Executable](FIRST_STAGES, self.counters)
-        self._later_stages = Cache[Executable](LATER_STAGES, self.counters)
+        self._first_segments = Cache[Executable](FIRST_SEGMENTS, self.counters)
+        self._later_segments = Cache[Executable](LATER_SEGMENTS, self.counters)
 
     def prepare(self, shapes: Shapes) -> None:
         executable = self.executable(shapes)
@@ -70,21 +70,21 @@ class CompiledModel:
 
     def graph(self, shapes: Shapes) -> GraphView:
         executable = self.executable(shapes)
-        stage = executable.stage
-        return view_graph(stage.program, executable.output_names, complete=stage.is_last)
+        segment = executable.segment
+        return view_graph(segment.program, executable.output_names, complete=segment.is_last)
 
     def profile(self, shapes: Shapes) -> Profile:
         return profile_model(self, shapes)
 
     def executable(self, shapes: Shapes) -> Executable:
-        """The first stage for these shapes. Nothing is run, and no activation is allocated."""
+        """The first segment for these shapes. Nothing is run, and no activation is allocated."""
         try:
-            return self.device.in_turn(self._first_stage, checked_shapes(self.model, shapes))
+            return self.device.in_turn(self._first_segment, checked_shapes(self.model, shapes))
         except FAULTS as fault:
             raise refusal(fault, "compiling the model") from fault
 
-    def trace(self, shapes: Shapes, *, fold_all: bool = False) -> Stage:
-        """The first stage as it is traced, before any pass."""
+    def trace(self, shapes: Shapes, *, fold_all: bool = False) -> Segment:
+        """The first segment as it is traced, before any pass."""
         return self.device.in_turn(self._trace_first, checked_shapes(self.model, shapes), fold_all)
 
     def _run(self, inputs: Mapping[str, Any]) -> tuple[dict[str, Any], int]:
@@ -95,7 +95,7 @@ class CompiledModel:
         if executable.output_names:
             outputs, cycles = executable.run(state)
             return dict(zip(executable.output_names, outputs, strict=True)), cycles
-        run = StagedRun(self._later_stage)
+        run = SegmentedRun(self._later_segment)
         state = run.finish(executable, state)
         return {symbol.name: owned(state[symbol]) for symbol in self._whole.results}, run.cycles
 
@@ -107,32 +107,32 @@ class CompiledModel:
             if type(x := inputs.get(symbol.name)) is np.ndarray:
                 state[symbol] = x
                 key.append((symbol, (x.shape, x.dtype)))
-        if len(key) == len(inputs) and (executable := self._first_stages.find(tuple(key))):
+        if len(key) == len(inputs) and (executable := self._first_segments.find(tuple(key))):
             return state, executable
         state = checked_inputs(self.model, inputs)
-        return state, self._first_stage(forms_of(state))
+        return state, self._first_segment(forms_of(state))
 
-    def _first_stage(self, forms: Forms) -> Executable:
-        return self._first_stages.get(
+    def _first_segment(self, forms: Forms) -> Executable:
+        return self._first_segments.get(
             tuple(forms.items()),
             lambda: Executable(self._trace_first(forms, False), self.device, self.options),
         )
 
-    def _later_stage(self, part: Part, forms: Forms) -> Executable:
+    def _later_segment(self, part: Part, forms: Forms) -> Executable:
         def compile() -> Executable:
             try:
-                stage = trace_stage(part, forms, self._rules(None, False), whole=False)
+                segment = trace_segment(part, forms, self._rules(None, False), whole=False)
             except InvalidModel as fault:
                 raise InvalidInput(f"the model cannot run on these inputs: {fault}") from fault
-            return Executable(stage, self.device, self.options)
+            return Executable(segment, self.device, self.options)
 
-        executable = self._later_stages.get((part, *forms.items()), compile)
+        executable = self._later_segments.get((part, *forms.items()), compile)
         check_fit(self, executable.compiled, None)
         return executable
 
-    def _trace_first(self, forms: Forms, fold_all: bool) -> Stage:
+    def _trace_first(self, forms: Forms, fold_all: bool) -> Segment:
         try:
-            return trace_stage(self._whole, forms, self._rules(forms, fold_all))
+            return trace_segment(self._whole, forms, self._rules(forms, fold_all))
         except InvalidModel as fault:
             if self.model.signature.is_static:
                 raise

@@ -1,4 +1,4 @@
-"""One stage of a model, compiled for one set of shapes."""
+"""One segment of a model, compiled for one set of shapes."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -8,27 +8,27 @@ import numpy as np
 
 from engine.compiler import compile_program
 from engine.frontend.model import Symbol
-from engine.frontend.segment import Form, Place, Stage
+from engine.frontend.segment import Form, Place, Segment
 from engine.options import CompileOptions
-from engine.plan.plan import HostPlan
+from engine.plan.plan import Plan
 from simulator.device import Device
 from simulator.ir.constant import Constant
 from simulator.ir.dtypes import Array
 from simulator.ir.program import TensorType
 
-# What an ONNX value is between stages. A Constant is one that later stages are traced with.
+# What an ONNX value is between segments. A Constant is one that later segments are traced with.
 Data: TypeAlias = "Array | Constant | list[Any] | None"
 State: TypeAlias = "dict[Symbol, Data]"
 
 
 class Executable:
-    def __init__(self, stage: Stage, device: Device, options: CompileOptions) -> None:
-        self.compiled = compile_program(stage.program, device.target, options)
-        self.stage = replace(stage, program=self.compiled.program)
-        self.plan = HostPlan(self.compiled.program, device)
-        # Where the program's outputs are all there is to the stage, their names.
-        is_plain = stage.is_last and all(isinstance(at, int) for at in stage.places.values())
-        self.output_names = [symbol.name for symbol in stage.places] if is_plain else []
+    def __init__(self, segment: Segment, device: Device, options: CompileOptions) -> None:
+        self.compiled = compile_program(segment.program, device.target, options)
+        self.segment = replace(segment, program=self.compiled.program)
+        self.plan = Plan(self.compiled.program, device)
+        # Where the program's outputs are all there is to the segment, their names.
+        is_plain = segment.is_last and all(isinstance(at, int) for at in segment.places.values())
+        self.output_names = [symbol.name for symbol in segment.places] if is_plain else []
 
     def run(self, given: Mapping[Symbol, Data]) -> tuple[list[Array], int]:
         """The program's outputs, and the cycles that it took."""
@@ -59,7 +59,7 @@ def plain(data: Data) -> Any:
 
 
 def owned(data: Data) -> Any:
-    """A copy for the caller: between stages a value may be an input, a weight or a view."""
+    """A copy for the caller: between segments a value may be an input, a weight or a view."""
     if isinstance(data, list):
         return list(map(owned, data))
     return None if data is None else plain(data).copy()

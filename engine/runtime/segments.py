@@ -1,4 +1,4 @@
-"""Runs a model that is several stages, compiling each when the shapes that it reads are known."""
+"""Runs a model that is several segments, compiling each when the shapes that it reads are known."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -15,22 +15,22 @@ from engine.runtime.executable import Executable, State, fetch, forms_of, plain
 from simulator.ir.constant import Constant
 
 
-class StagedRun:
+class SegmentedRun:
     def __init__(self, find: Callable[[Part, dict[Symbol, Form]], Executable]) -> None:
         self._find = find
         self.cycles = 0
 
     def finish(self, executable: Executable, given: State) -> State:
-        """Run a stage, and all that waits for it."""
+        """Run a segment, and all that waits for it."""
         outputs, cycles = executable.run(given)
         self.cycles += cycles
-        stage = executable.stage
-        state = {symbol: fetch(place, given, outputs) for symbol, place in stage.places.items()}
-        for call in stage.host_calls:
+        segment = executable.segment
+        state = {symbol: fetch(place, given, outputs) for symbol, place in segment.places.items()}
+        for call in segment.host_calls:
             arguments = [plain(fetch(place, given, outputs)) for place in call.arguments]
             state.update(self._call(call, arguments, state))
         del outputs
-        for part in stage.later:
+        for part in segment.later:
             state.update(self._part(part, state))
             for symbol in part.spent:
                 del state[symbol]

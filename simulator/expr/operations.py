@@ -196,7 +196,7 @@ fmax = Operation("fmax", 2, FLOATS, COMPARISON, np.fmax)  # NaN is not passed on
 floor_divide = Operation("floor_divide", 2, NUMBERS, DIVISION, np.floor_divide)
 floor_remainder = Operation("floor_remainder", 2, NUMBERS, DIVISION, np.remainder)
 
-# Only a host plan has these, which lets one codelet hold a whole softmax or normalisation.
+# Only a plan has these, which lets one codelet hold a whole softmax or normalisation.
 row_max = Operation("row_max", 1, NUMBERS, COMPARISON, kernels.row_max, reduces_row=True)
 row_sum = Operation("row_sum", 1, NUMBERS, ARITHMETIC, kernels.row_sum, reduces_row=True)
 row_dot = Operation("row_dot", 2, FLOATS, ARITHMETIC, kernels.row_dot, reduces_row=True)

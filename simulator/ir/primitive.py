@@ -1,4 +1,4 @@
-"""What every primitive declares: its shape rule, its kernel, its cost and how it carries rows.
+"""What every primitive declares: its shape rule, its kernel, its cost and how it carries samples.
 
 A primitive is a frozen dataclass whose fields are its parameters, so that equal primitives on the
 same inputs can be merged. Its axes are never negative, and it has no optional inputs.
@@ -12,7 +12,7 @@ import numpy as np
 
 from simulator.ir.dtypes import Array
 from simulator.ir.program import Node, Program, TensorType, Value
-from simulator.ir.samples import Labels, RowsMix
+from simulator.ir.samples import Labels, SamplesMix
 from simulator.ir.work import Work
 from simulator.ir.workspace import Heap, Workspace
 
@@ -46,9 +46,9 @@ class Primitive(ABC):
     def work(self, node: Node) -> list[Work]:
         """What the chip does for it, phase after phase."""
 
-    def rows(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
-        """The row labels of the results, from those of the inputs."""
-        raise RowsMix("it is not known to keep rows apart")
+    def samples(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
+        """The sample labels of the results, from those of the inputs."""
+        raise SamplesMix("it is not known to keep samples apart")
 
     @property
     def bodies(self) -> tuple[Program, ...]:

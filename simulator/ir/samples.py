@@ -1,8 +1,8 @@
-"""Row labels: for each element of a tensor, which row of the batch it was computed from.
+"""Sample labels: for each element of a tensor, which sample of the batch it was computed from.
 
 Labels are an integer array of the tensor's rank, with extent 1 along every axis where they do
-not vary. SHARED labels an element that no row has touched, such as a weight. A primitive that
-would compute one element from two rows raises RowsMix.
+not vary. SHARED labels an element that no sample has touched, such as a weight. A primitive that
+would compute one element from two samples raises SamplesMix.
 """
 
 from collections.abc import Iterable
@@ -17,8 +17,8 @@ LABEL_TYPE = np.dtype(np.int16)
 SHARED = -1
 
 
-class RowsMix(Exception):
-    """The rows of a batch do not, or might not, stay apart."""
+class SamplesMix(Exception):
+    """The samples of a batch do not, or might not, stay apart."""
 
 
 def shared(rank: int) -> Labels:
@@ -30,7 +30,7 @@ def combined(*operands: Labels) -> Labels:
     result = operands[0]
     for other in operands[1:]:
         if ((result != other) & (result != SHARED) & (other != SHARED)).any():
-            raise RowsMix("it combines elements of different rows")
+            raise SamplesMix("it combines elements of different samples")
         result = np.maximum(result, other)
     return result
 
@@ -39,7 +39,7 @@ def reduced(labels: Labels, axes: Iterable[int]) -> Labels:
     """The labels of elements that are each computed from everything along `axes`."""
     result: Labels = labels.max(axis=tuple(axes), keepdims=True, initial=SHARED)
     if ((labels != result) & (labels != SHARED)).any():
-        raise RowsMix("it works across the batch axis")
+        raise SamplesMix("it works across the batch axis")
     return result
 
 

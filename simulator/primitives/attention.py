@@ -16,13 +16,13 @@ from simulator.kernels.pieces import FLOPS_PER_NANOSECOND, Piece, bind_pieces, p
 from simulator.kernels.views import OnViews
 from simulator.primitives.contraction import MatMul
 from simulator.primitives.map import Map, memory_order_of
-from simulator.primitives.prepared import HostOnly
+from simulator.primitives.prepared import PlanOnly
 
 MIN_ROWS = 128  # every piece reads all of its keys and values
 
 
 @dataclass(frozen=True)
-class Attention(HostOnly, TunedPrimitive):
+class Attention(PlanOnly, TunedPrimitive):
     """codelet(q @ k, *others) @ v, of inputs (q, k, v, *others), a few rows or heads at a time.
 
     The scores never leave the cache. Scaling, masking and guards are the graph's own codelet's.

@@ -27,5 +27,5 @@ class BitCast(Primitive):
     def work(self, node: Node) -> list[Work]:
         return []
 
-    def rows(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
+    def samples(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
         return list(labels)

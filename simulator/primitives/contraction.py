@@ -45,7 +45,7 @@ class MatMul(TunedPrimitive):
         rows = prod(node.outputs[0].shape[:-1]) // max(1, groups)
         return [Contraction(groups, rows, a.shape[-1], b.shape[-1], a.dtype)]
 
-    def rows(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
+    def samples(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
         a, b = labels
         return [combined(reduced(a, [a.ndim - 1]), reduced(b, [b.ndim - 2]))]
 
@@ -86,7 +86,7 @@ class Convolution(TunedPrimitive):
         )
         return [Contraction(self.groups, rows, depth, columns, x.dtype, prod(self.window.size))]
 
-    def rows(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
+    def samples(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
         x, w = labels
         return [combined(reduced(x, range(1, x.ndim)), reduced(w, range(w.ndim)))]
 

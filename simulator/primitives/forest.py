@@ -166,5 +166,5 @@ class TreeEnsemble(Primitive):
     def work(self, node: Node) -> list[Work]:
         return [HostWork(node.inputs[0].nbytes + node.outputs[0].nbytes)]
 
-    def rows(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
+    def samples(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
         return [reduced(labels[0], [1])]

@@ -57,5 +57,5 @@ class Fourier(Primitive):
         cycles = OPERATIONS_PER_LEVEL * log2(self.length) * ARITHMETIC.single
         return [Elementwise(result.size, result.dtype, cycles), Rearrangement(result.nbytes)]
 
-    def rows(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
+    def samples(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
         return [reduced(labels[0], [self.axis, -1])]

@@ -53,7 +53,7 @@ class Gather(TunedPrimitive):
     def work(self, node: Node) -> list[Work]:
         return [Rearrangement(node.outputs[0].nbytes)]
 
-    def rows(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
+    def samples(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
         (data, indices), axis = labels, self.axis
         known = node.inputs[1].constant
         if known is not None and data.shape[axis] > 1:

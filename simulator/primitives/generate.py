@@ -34,7 +34,7 @@ class Iota(Primitive):
     def work(self, node: Node) -> list[Work]:
         return [Elementwise(self.count, INT64, ARITHMETIC.single)]
 
-    def rows(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
+    def samples(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
         return [shared(1)]
 
 

@@ -40,7 +40,7 @@ class HostMap(Primitive):
     def work(self, node: Node) -> list[Work]:
         return [HostWork(sum(value.nbytes for value in node.inputs + node.outputs))]
 
-    def rows(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
+    def samples(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
         own = reduced(combined(*labels), range(-self.item_rank, 0))
         return [own.reshape(self._items(own.shape) + (1,) * len(self.result_item))]
 

@@ -38,7 +38,7 @@ class Concat(Primitive):
     def work(self, node: Node) -> list[Work]:
         return [Rearrangement(node.outputs[0].nbytes)]
 
-    def rows(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
+    def samples(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
         varying = {axis for own in labels for axis, n in enumerate(own.shape) if n != 1}
         parts = zip(labels, node.inputs, strict=True)
         whole = [spread(own, x.shape, varying | {self.axis}) for own, x in parts]
@@ -76,9 +76,9 @@ class Pad(TunedPrimitive):
     def work(self, node: Node) -> list[Work]:
         return [Rearrangement(node.outputs[0].nbytes)]
 
-    def rows(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
+    def samples(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
         own, fill = labels
-        # Where the labels do not vary, the border joins the row that it surrounds.
+        # Where the labels do not vary, the border joins the sample that it surrounds.
         widths = zip(self.before, self.after, own.shape, strict=True)
         kept = [(0, 0) if n == 1 else (before, after) for before, after, n in widths]
         return [combined(np.pad(own, kept, constant_values=SHARED) if kept else own, fill)]

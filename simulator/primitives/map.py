@@ -47,7 +47,7 @@ class Map(TunedPrimitive):
         cycles = cycles_per_element(self.trees, _dtypes(node.inputs))
         return [Elementwise(node.outputs[0].size, node.outputs[0].dtype, cycles)]
 
-    def rows(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
+    def samples(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
         return [combined(*labels)] * len(self.trees)
 
     def memory_order(self, node: Node, inputs: Sequence[Array]) -> Sequence[int] | None:

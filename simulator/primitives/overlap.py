@@ -47,7 +47,7 @@ class OverlapAdd(TunedPrimitive):
         overlap = -(-x.size // max(1, result.size))
         return [Rearrangement(x.nbytes), Reduction(result.size, overlap, x.dtype)]
 
-    def rows(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
+    def samples(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
         own = reduced(labels[0], range(2, labels[0].ndim))
         return [own.reshape(own.shape[: 2 + len(self.spatial)])]
 

@@ -11,7 +11,7 @@ from simulator.ir.dtypes import Array, Shape, is_integer
 from simulator.ir.errors import DeviceError
 from simulator.ir.primitive import Primitive
 from simulator.ir.program import Node, TensorType, Value
-from simulator.ir.samples import Labels, RowsMix, combined, reduced
+from simulator.ir.samples import Labels, SamplesMix, combined, reduced
 from simulator.ir.work import Rearrangement, Work
 from simulator.primitives.gather import check_indices
 from simulator.primitives.reduce import UFUNCS, Combiner
@@ -111,7 +111,7 @@ class Pick(Primitive):
     def work(self, node: Node) -> list[Work]:
         return [Rearrangement(node.outputs[0].nbytes)]
 
-    def rows(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
+    def samples(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
         data, indices = labels
         return [self.addressing.reachable(data, indices, node.inputs[1].shape)]
 
@@ -143,10 +143,10 @@ class Scatter(Primitive):
     def work(self, node: Node) -> list[Work]:
         return [Rearrangement(node.inputs[0].nbytes), Rearrangement(node.inputs[2].nbytes)]
 
-    def rows(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
+    def samples(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
         data, indices, _ = node.inputs
         if isinstance(self.addressing, AlongAxis):
             axis = self.addressing.axis
             if all(n == indices.shape[at] for at, n in enumerate(data.shape) if at != axis):
                 return [combined(*(reduced(own, [axis]) for own in labels))]
-        raise RowsMix("its indices could write to any row")
+        raise SamplesMix("its indices could write to any sample")

@@ -37,17 +37,17 @@ class Pool(TunedPrimitive):
         [x], [out] = inputs, outputs
         dtype, order = working_type(x.dtype), memory_order_of(x) or range(x.ndim)
         combine, start = UFUNCS[self.combiner], identity(self.combiner, dtype)
-        stages = []
+        sweeps = []
         for axis in range(2, x.ndim):
             shape = out.shape[: axis + 1] + x.shape[axis + 1 :]
             result = space.scratch(tuple(shape[a] for a in order), dtype)
             whole = (slice(None),) * axis
             reach = self.window.reach(axis - 2, x.shape[axis], out.shape[axis])
             taps = [((*whole, read), (*whole, written)) for _, read, written in reach]
-            stages.append((result.transpose(np.argsort(order)), taps))
+            sweeps.append((result.transpose(np.argsort(order)), taps))
 
         def kernel(x: Array, out: Array) -> None:
-            for result, taps in stages:
+            for result, taps in sweeps:
                 result[...] = start
                 for read, written in taps:
                     combine(result[written], x[read], out=result[written])
@@ -60,7 +60,7 @@ class Pool(TunedPrimitive):
         [result] = node.outputs
         return [Reduction(result.size, prod(self.window.size), result.dtype)]
 
-    def rows(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
+    def samples(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
         return [reduced(labels[0], range(2, labels[0].ndim))]
 
     def memory_order(self, node: Node, inputs: Sequence[Array]) -> Sequence[int] | None:

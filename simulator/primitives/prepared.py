@@ -19,15 +19,15 @@ from simulator.kernels.panels import pack
 from simulator.kernels.winograd import POINTS, bind_winograd, transform_filters
 
 
-class HostOnly(Primitive):
-    """Only a host plan has it, so it costs the chip nothing."""
+class PlanOnly(Primitive):
+    """Only a plan has it, so it costs the chip nothing."""
 
     def work(self, node: Node) -> list[Work]:
         return []
 
 
 @dataclass(frozen=True)
-class Pack(HostOnly):
+class Pack(PlanOnly):
     """A [depth, columns] matrix as panels: [columns / width, depth, width]."""
 
     width: int
@@ -42,7 +42,7 @@ class Pack(HostOnly):
 
 
 @dataclass(frozen=True)
-class PanelMatMul(HostOnly, TunedPrimitive):
+class PanelMatMul(PlanOnly, TunedPrimitive):
     """[..., rows, depth] by panels."""
 
     def infer(self, inputs: Sequence[Value]) -> list[TensorType]:
@@ -64,7 +64,7 @@ class PanelMatMul(HostOnly, TunedPrimitive):
 
 
 @dataclass(frozen=True)
-class PanelConvolution(HostOnly, TunedPrimitive):
+class PanelConvolution(PlanOnly, TunedPrimitive):
     """[batch, channels, *spatial] with the panels of a [taps * channels, filters] matrix."""
 
     window: Window
@@ -83,7 +83,7 @@ class PanelConvolution(HostOnly, TunedPrimitive):
 
 
 @dataclass(frozen=True)
-class WinogradFilters(HostOnly):
+class WinogradFilters(PlanOnly):
     """[filters, channels, 3, 3] weights, as `WinogradConvolution` takes them."""
 
     width: int

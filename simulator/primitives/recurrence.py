@@ -69,10 +69,10 @@ class Recurrence(TunedPrimitive):
             Elementwise(drive.size, drive.dtype, SIGMOID.single),
         ]
 
-    def rows(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
-        per_row = [reduced(own, {*range(own.ndim)} - {own.ndim - 2}) for own in labels]
-        per_row[1] = reduced(labels[1], range(4))
-        return [combined(*(own.reshape(1, 1, -1, 1) for own in per_row))] * self.states
+    def samples(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
+        per_sample = [reduced(own, {*range(own.ndim)} - {own.ndim - 2}) for own in labels]
+        per_sample[1] = reduced(labels[1], range(4))
+        return [combined(*(own.reshape(1, 1, -1, 1) for own in per_sample))] * self.states
 
 
 @dataclass(frozen=True)

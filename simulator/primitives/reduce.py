@@ -52,7 +52,7 @@ class Reduce(Primitive):
     def work(self, node: Node) -> list[Work]:
         return _reduction(node)
 
-    def rows(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
+    def samples(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
         return [reduced(labels[0], self.axes)]
 
 
@@ -76,7 +76,7 @@ class ArgReduce(Primitive):
     def work(self, node: Node) -> list[Work]:
         return _reduction(node)
 
-    def rows(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
+    def samples(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
         return [reduced(labels[0], [self.axis])]
 
 
@@ -111,7 +111,7 @@ class Accumulate(Primitive):
             Elementwise(x.size, x.dtype, ARITHMETIC.single),
         ]
 
-    def rows(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
+    def samples(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
         return [reduced(labels[0], [self.axis])]
 
 

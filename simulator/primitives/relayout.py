@@ -9,11 +9,11 @@ from simulator.ir.dtypes import Array
 from simulator.ir.primitive import Kernel
 from simulator.ir.program import Node, TensorType, Value
 from simulator.ir.workspace import Workspace
-from simulator.primitives.prepared import HostOnly
+from simulator.primitives.prepared import PlanOnly
 
 
 @dataclass(frozen=True)
-class Relayout(HostOnly):
+class Relayout(PlanOnly):
     order: tuple[int, ...]  # the axes, from outermost to innermost
 
     def infer(self, inputs: Sequence[Value]) -> list[TensorType]:

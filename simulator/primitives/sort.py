@@ -62,5 +62,5 @@ class TopK(Primitive):
             Rearrangement(x.nbytes),
         ]
 
-    def rows(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
+    def samples(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
         return [reduced(labels[0], [self.axis])]

@@ -54,7 +54,7 @@ class Reshape(View):
     def compute(self, inputs: Sequence[Array]) -> list[Array]:
         return [inputs[0].reshape(self.shape)]
 
-    def rows(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
+    def samples(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
         # Trailing axes along which the labels do not vary need not be spelled out.
         [x], [own] = node.inputs, labels
         varying = max((axis + 1 for axis in range(x.ndim) if own.shape[axis] > 1), default=0)
@@ -80,7 +80,7 @@ class Transpose(View):
     def view(self, x: Array) -> Array:
         return x.transpose(self.order)
 
-    def rows(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
+    def samples(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
         return [self.view(labels[0])]
 
 
@@ -99,7 +99,7 @@ class Slice(View):
     def view(self, x: Array) -> Array:
         return x[tuple(map(_as_slice, self.ranges))] if x.ndim else x
 
-    def rows(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
+    def samples(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
         [own] = labels
         axes = zip(self.ranges, own.shape, strict=True)
         return [Slice(tuple(kept if n > 1 else range(n) for kept, n in axes)).view(own)]
@@ -121,6 +121,6 @@ class Broadcast(View):
     def view(self, x: Array) -> Array:
         return np.broadcast_to(x, self.shape)
 
-    def rows(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
+    def samples(self, node: Node, labels: Sequence[Labels]) -> list[Labels]:
         [own] = labels
         return [own.reshape((1,) * (len(self.shape) - own.ndim) + own.shape)]

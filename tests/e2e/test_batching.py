@@ -32,17 +32,17 @@ def at_once(server, name, requests):
         return [call.result() for call in calls]
 
 
-@pytest.mark.parametrize(("name", "text", "rows"), [("layer", LAYER, 8), ("int8", QUANTISED, 1)])
-def test_requests_are_merged_only_where_no_answer_changes(server, name, text, rows):
+@pytest.mark.parametrize(("name", "text", "samples"), [("layer", LAYER, 8), ("int8", QUANTISED, 1)])
+def test_requests_are_merged_only_where_no_answer_changes(server, name, text, samples):
     model = parse(text, w=normal(4, 4))
     server.put(name, model)
     inputs = [{"x": normal(1, 4, seed=n) * np.float32(1 + n * n)} for n in range(CALLERS)]
     responses = at_once(server, name, [{"inputs": x} for x in inputs])
     for x, response in zip(inputs, responses, strict=True):
         assert_close(arrays(response)["y"], oracle(model, x)["y"])
-    assert [r.json()["parameters"]["batch_size"] for r in responses] == [1] + [rows] * 8
+    assert [r.json()["parameters"]["batch_size"] for r in responses] == [1] + [samples] * 8
     [proof] = [e for e in server.events if e.get("model") == name and "proved" in e]
-    assert ("DynamicQuantizeLinear_q" in proof["reason"]) == (rows == 1)
+    assert ("DynamicQuantizeLinear_q" in proof["reason"]) == (samples == 1)
 
 
 def test_each_caller_of_a_batch_gets_the_outputs_that_it_asked_for(server):

@@ -22,7 +22,7 @@ def test_shapes_are_compiled_once_and_share_their_weights():
     assert (model.counters.compiles, model.counters.cache_hits) == (2, 2)
 
     def matrices(length):
-        program = model.executable({"ids": (1, length), "mask": (1, length)}).stage.program
+        program = model.executable({"ids": (1, length), "mask": (1, length)}).segment.program
         return {value.constant for value in program.constants if value.size >= 64 * 64}
 
     assert len(matrices(4)) == 12

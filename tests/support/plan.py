@@ -1,9 +1,9 @@
-"""Runs programs through the host plan, beside the plain interpreter."""
+"""Runs programs through the plan, beside the plain interpreter."""
 
 import numpy as np
 
 from engine.passes.pipeline import PASSES, run_passes
-from engine.plan.plan import HostPlan
+from engine.plan.plan import Plan
 from engine.plan.tune import tune
 from simulator import Device
 from simulator.ir.verify import verify
@@ -30,13 +30,13 @@ def device_program(model):
 def run_plan(program, inputs, threads=1):
     """The second of two runs, with the arena full of NaN between: scratch must keep nothing."""
     device = Device(threads=threads)
-    plan = HostPlan(program, device)
+    plan = Plan(program, device)
     device.in_turn(plan.run, inputs)
     device.arena.memory[: 8 << 20] = 0xFF
     return device.in_turn(plan.run, inputs)
 
 
-def host_steps(model, inputs, tolerance=2e-5, threads=(1,), against_onnxruntime=True):
+def plan_steps(model, inputs, tolerance=2e-5, threads=(1,), against_onnxruntime=True):
     """The names of the host's steps, once it is seen that they keep the program's answers."""
     program, arrays = device_program(model), list(inputs.values())
     tuned = tune(program)

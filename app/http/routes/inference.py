@@ -77,7 +77,7 @@ async def _decode(
 
 
 def submit(app: Services, served: Served, call: InferenceRequest) -> asyncio.Future[Reply]:
-    _, outputs, priority, timeout_seconds = call.form
+    _, outputs, priority, timeout_seconds = call.outline
     return app.pool.submit(served.model, call.inputs, list(outputs), priority, timeout_seconds)
 
 

@@ -107,8 +107,8 @@ def attention(
     y = by_head(weights, v)
     if sighted is not None:
         y, weights = y * sighted.astype(y.dtype), weights * sighted.astype(y.dtype)
-    stages = dict(enumerate([raw, limited, scores, weights]))
-    shown = chosen("qk_matmul_output_mode", qk_matmul_output_mode, stages)
+    segments = dict(enumerate([raw, limited, scores, weights]))
+    shown = chosen("qk_matmul_output_mode", qk_matmul_output_mode, segments)
     return (y if q.ndim == 4 else join_heads(y)).astype(q.dtype), k, v, shown.astype(q.dtype)
 
 

@@ -14,7 +14,7 @@ from engine.errors import InvalidModel, Refusal
 from engine.frontend.model import Graph, OnnxNode, Symbol
 from engine.frontend.parts import Part
 from engine.frontend.registry import Lowering, operator
-from engine.frontend.segment import Driven, Form, Inline, NeedsValues, trace_stage
+from engine.frontend.segment import Driven, Form, Inline, NeedsValues, trace_segment
 from engine.frontend.tensor import Tensor
 from engine.frontend.trace import Lowered, Trace
 from engine.limits import Limits
@@ -216,13 +216,13 @@ def _try_body(trace: Trace, body: Graph, inputs: Sequence[TensorType]) -> Progra
             return None
         forms[symbol] = None if x is None else x.constant or x.value.type
     try:
-        stage = trace_stage(Part.whole(body), forms, trace.rules)
+        segment = trace_segment(Part.whole(body), forms, trace.rules)
     except Refusal as refusal:
         return refusal.with_traceback(None)
-    places = [at for symbol in body.outputs if isinstance(at := stage.places.get(symbol), int)]
-    if not stage.is_last or len(places) < len(body.outputs):
+    places = [at for symbol in body.outputs if isinstance(at := segment.places.get(symbol), int)]
+    if not segment.is_last or len(places) < len(body.outputs):
         return None
-    program = stage.program
+    program = segment.program
     return Program(program.inputs, program.nodes, tuple(program.outputs[at] for at in places))
 
 

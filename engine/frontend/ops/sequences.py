@@ -1,7 +1,7 @@
 """Sequences and optionals. While tracing they are Python lists and None, and cost nothing.
 
-A sequence from an earlier stage, or a position that depends on data, is handled on the host
-between stages. The same few functions serve both, on lists of tensors or of arrays.
+A sequence from an earlier segment, or a position that depends on data, is handled on the host
+between segments. The same few functions serve both, on lists of tensors or of arrays.
 """
 
 from collections.abc import Callable, Sequence

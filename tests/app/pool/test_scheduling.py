@@ -21,7 +21,7 @@ def bench(start):
     return start(devices=1, max_batch=8, max_queue=40, resident_bytes=100_000)
 
 
-def rows(count=1, width=2, seed=0):
+def samples(count=1, width=2, seed=0):
     return {"x": normal(count, width, seed=seed)}
 
 
@@ -43,7 +43,7 @@ def finishing_order(futures):
 
 async def test_waiting_requests_merge_in_powers_of_two_up_to_the_limit(bench):
     model = await bench.load()
-    requests = [rows(seed=seed) for seed in range(15)]
+    requests = [samples(seed=seed) for seed in range(15)]
     replies = await burst(bench, model, requests)
     assert sizes(replies) == [8] * 8 + [4] * 4 + [2] * 2 + [1]
     for request, reply in zip(requests, replies, strict=True):
@@ -57,25 +57,25 @@ async def test_waiting_requests_merge_in_powers_of_two_up_to_the_limit(bench):
 
 async def test_only_requests_of_one_shape_merge_and_each_gets_its_own_outputs(bench):
     model = await bench.load()
-    first = bench.pool.submit(model, rows(3), ["z"])
-    wider = bench.pool.submit(model, rows(1, width=5))
-    second = bench.pool.submit(model, rows(2), ["y"])
+    first = bench.pool.submit(model, samples(3), ["z"])
+    wider = bench.pool.submit(model, samples(1, width=5))
+    second = bench.pool.submit(model, samples(2), ["y"])
     first, wider, second = await asyncio.gather(first, wider, second)
     assert sizes([first, wider, second]) == [5, 1, 5]
     assert (list(first.outputs), list(second.outputs)) == (["z"], ["y"])
-    assert_array_equal(second.outputs["y"], 2 * rows(2)["x"])
+    assert_array_equal(second.outputs["y"], 2 * samples(2)["x"])
 
 
 async def test_a_chance_pair_among_many_shapes_merges_once_it_has_proved_common(bench):
     model = await bench.load()
-    requests = [rows(width=width) for width in (1, *range(1, 10))]
+    requests = [samples(width=width) for width in (1, *range(1, 10))]
     merged = [sizes(await burst(bench, model, requests))[0] for _ in range(33)]
     assert merged == [1] * 31 + [2] * 2
 
 
 async def test_a_request_over_the_batch_limit_and_an_empty_one_are_served(bench):
     model = await bench.load()
-    assert sizes(await burst(bench, model, [rows(20), rows(0), rows(1)])) == [20, 0, 1]
+    assert sizes(await burst(bench, model, [samples(20), samples(0), samples(1)])) == [20, 0, 1]
 
 
 async def test_a_bad_request_fails_alone(bench):
@@ -87,10 +87,10 @@ async def test_a_bad_request_fails_alone(bench):
     assert (model.stats.count, model.stats.failures) == (3, {"BACKEND": 1})
 
 
-async def test_a_model_that_mixes_rows_is_not_merged(bench):
+async def test_a_model_that_mixes_samples_is_not_merged(bench):
     model = await bench.load(CENTRE, weights=FIRST_AXIS)
     assert (model.merges, model.batching.node) == (False, "ReduceMean_mean")
-    replies = await burst(bench, model, [rows(seed=seed) for seed in range(4)])
+    replies = await burst(bench, model, [samples(seed=seed) for seed in range(4)])
     assert not any(reply.outputs["y"].any() for reply in replies)
 
 
@@ -98,14 +98,14 @@ async def test_a_model_that_the_guessed_shape_does_not_suit_is_proved_by_real_re
     text = "(float[N, M] x) => (float[N, 3] y) { y = MatMul(x, w) }"
     model = await bench.load(text, weights={"w": normal(2, 3)})
     assert model.batching.proved is None
-    assert sizes(await burst(bench, model, [rows(), rows()])) == [2, 2]
+    assert sizes(await burst(bench, model, [samples(), samples()])) == [2, 2]
     assert model.batching.proved
 
 
 async def test_a_config_can_insist_on_merging_and_is_warned(bench, caplog):
     scheduling = Scheduling(max_batch_size=2, dynamic_batching=True)
     model = await bench.load(CENTRE, weights=FIRST_AXIS, scheduling=scheduling)
-    assert sizes(await burst(bench, model, [rows()] * 4)) == [2] * 4
+    assert sizes(await burst(bench, model, [samples()] * 4)) == [2] * 4
     [warning] = [record for record in caplog.records if record.levelname == "WARNING"]
     assert "ReduceMean_mean" in warning.reason
 
@@ -113,7 +113,7 @@ async def test_a_config_can_insist_on_merging_and_is_warned(bench, caplog):
 @pytest.mark.parametrize("max_batch_size", [0, 4])
 async def test_a_config_without_dynamic_batching_merges_nothing(bench, max_batch_size):
     model = await bench.load(scheduling=Scheduling(max_batch_size=max_batch_size))
-    assert sizes(await burst(bench, model, [rows()] * 4)) == [1] * 4
+    assert sizes(await burst(bench, model, [samples()] * 4)) == [1] * 4
 
 
 async def test_a_delay_holds_a_batch_until_it_has_a_preferred_size(bench):
@@ -121,10 +121,10 @@ async def test_a_delay_holds_a_batch_until_it_has_a_preferred_size(bench):
         max_batch_size=8, dynamic_batching=True, max_queue_delay=600, preferred_batch_sizes=(3,)
     )
     model = await bench.load(scheduling=scheduling)
-    early = bench.pool.submit(model, rows())
+    early = bench.pool.submit(model, samples())
     await asyncio.sleep(0.05)
-    assert sizes([*await burst(bench, model, [rows()] * 2), await early]) == [3] * 3
-    held = bench.pool.submit(model, rows())
+    assert sizes([*await burst(bench, model, [samples()] * 2), await early]) == [3] * 3
+    held = bench.pool.submit(model, samples())
     await bench.pool.unload(model)
     assert held.result().batch_size == 1
 
@@ -133,7 +133,7 @@ async def test_a_delay_runs_out(bench):
     scheduling = Scheduling(max_batch_size=8, dynamic_batching=True, max_queue_delay=0.1)
     model = await bench.load(scheduling=scheduling)
     started = time.monotonic()
-    assert sizes(await burst(bench, model, [rows()] * 3)) == [3] * 3
+    assert sizes(await burst(bench, model, [samples()] * 3)) == [3] * 3
     assert time.monotonic() - started >= 0.1
 
 
@@ -142,7 +142,9 @@ async def test_priority_one_goes_first_and_an_unknown_one_is_the_default(bench):
         scheduling=Scheduling(max_batch_size=0, priority_levels=3, default_priority_level=2)
     )
     async with bench.occupied(model):
-        futures = {level: bench.pool.submit(model, rows(), None, level) for level in (3, 9, 0, 1)}
+        futures = {
+            level: bench.pool.submit(model, samples(), None, level) for level in (3, 9, 0, 1)
+        }
         order = finishing_order(futures)
     await asyncio.wait(futures.values())
     assert order == [1, 9, 0, 3]
@@ -151,10 +153,10 @@ async def test_priority_one_goes_first_and_an_unknown_one_is_the_default(bench):
 async def test_a_flood_of_one_model_does_not_starve_another(bench):
     flooded, quiet = await bench.load(), await bench.load()
     async with bench.occupied(flooded):
-        futures = {number: bench.pool.submit(flooded, rows()) for number in range(40)}
+        futures = {number: bench.pool.submit(flooded, samples()) for number in range(40)}
         with pytest.raises(Overloaded, match=r"40 requests waiting.*--max-queue"):
-            bench.pool.submit(flooded, rows())
-        futures["quiet"] = bench.pool.submit(quiet, rows())
+            bench.pool.submit(flooded, samples())
+        futures["quiet"] = bench.pool.submit(quiet, samples())
         order = finishing_order(futures)
     await asyncio.wait(futures.values())
     assert order.index("quiet") == 8
@@ -164,10 +166,10 @@ async def test_a_flood_of_one_model_does_not_starve_another(bench):
 async def test_expired_and_abandoned_requests_never_run(bench):
     model = await bench.load()
     async with bench.occupied(model):
-        abandoned, kept = bench.pool.submit(model, rows()), bench.pool.submit(model, rows())
+        abandoned, kept = bench.pool.submit(model, samples()), bench.pool.submit(model, samples())
         abandoned.cancel()
         with pytest.raises(TimedOut):
-            await bench.pool.submit(model, rows(), timeout=0.01)
+            await bench.pool.submit(model, samples(), timeout=0.01)
         assert model.stats.pending == 1
     assert (await kept).batch_size == 1
     assert model.stats.failures == {"CANCELED": 1, "REJECTED": 1}
@@ -177,7 +179,7 @@ async def test_a_caller_who_leaves_mid_run_does_not_strand_its_batch(bench):
     model = await bench.load()
     await bench.settle()
     with bench.stopped():
-        leaving, staying = bench.pool.submit(model, rows()), bench.pool.submit(model, rows())
+        leaving, staying = bench.pool.submit(model, samples()), bench.pool.submit(model, samples())
         await bench.until(lambda: bench.states() == ["busy"])
         leaving.cancel()
     assert (await staying).batch_size == 2
@@ -187,9 +189,9 @@ async def test_a_queue_policy_bounds_its_level_and_can_delay_instead_of_reject(b
     policy = QueuePolicy(max_queue_size=2, default_timeout=0.01, delay_on_timeout=True)
     model = await bench.load(scheduling=Scheduling(max_batch_size=0, default_queue_policy=policy))
     async with bench.occupied(model):
-        futures = [bench.pool.submit(model, rows()) for _ in range(2)]
+        futures = [bench.pool.submit(model, samples()) for _ in range(2)]
         with pytest.raises(Overloaded, match="max_queue_size"):
-            bench.pool.submit(model, rows())
+            bench.pool.submit(model, samples())
         await asyncio.sleep(0.05)
     assert sizes(await asyncio.gather(*futures)) == [1, 1]
 
@@ -197,12 +199,12 @@ async def test_a_queue_policy_bounds_its_level_and_can_delay_instead_of_reject(b
 async def test_a_job_sent_ahead_comes_back_when_the_one_before_it_stalls(bench):
     model = await bench.load(scheduling=Scheduling(max_batch_size=0))
     for _ in range(3):
-        await bench.pool.submit(model, rows())
+        await bench.pool.submit(model, samples())
     with bench.stopped():
-        first = bench.pool.submit(model, rows())
+        first = bench.pool.submit(model, samples())
         await asyncio.sleep(0)
         with pytest.raises(TimedOut):
-            await bench.pool.submit(model, rows(), timeout=0.01)
+            await bench.pool.submit(model, samples(), timeout=0.01)
     await first
     await bench.settle()
     assert model.stats.execution_count == 4
@@ -210,7 +212,7 @@ async def test_a_job_sent_ahead_comes_back_when_the_one_before_it_stalls(bench):
 
 async def test_large_tensors_cross_whole_in_both_directions(bench):
     model = await bench.load()
-    requests = [rows(3, width=20_000 + seed, seed=seed) for seed in range(6)]
+    requests = [samples(3, width=20_000 + seed, seed=seed) for seed in range(6)]
     requests.append({"x": np.asfortranarray(normal(300, 200))})
     for request, reply in zip(requests, await burst(bench, model, requests), strict=True):
         assert_array_equal(reply.outputs["y"], 2 * request["x"])
@@ -225,22 +227,24 @@ async def test_the_least_recently_used_model_is_evicted_and_comes_back(bench):
         return [model.name for model in bench.pool.devices()[0].models]
 
     a, b = [await bench.load(text, name, {"w": weights[name]}) for name in "ab"]
-    await bench.pool.submit(a, rows(width=100))
+    await bench.pool.submit(a, samples(width=100))
     await bench.load(text, "c", {"w": weights["c"]})
     assert resident() == ["a", "c"]
-    reply = await bench.pool.submit(b, rows(width=100))
-    np.testing.assert_allclose(reply.outputs["y"], rows(width=100)["x"] @ weights["b"], atol=1e-4)
+    reply = await bench.pool.submit(b, samples(width=100))
+    np.testing.assert_allclose(
+        reply.outputs["y"], samples(width=100)["x"] @ weights["b"], atol=1e-4
+    )
     assert resident() == ["c", "b"]
 
 
 async def test_unloading_finishes_what_was_accepted(bench):
     model = await bench.load(name="leaving")
-    futures = [bench.pool.submit(model, rows()) for _ in range(20)]
+    futures = [bench.pool.submit(model, samples()) for _ in range(20)]
     await bench.pool.unload(model)
     assert all(future.result().outputs for future in futures)
     assert "leaving" not in [model.name for model in bench.pool.devices()[0].models]
     with pytest.raises(Overloaded, match="unloaded"):
-        bench.pool.submit(model, rows())
+        bench.pool.submit(model, samples())
 
 
 async def test_a_refused_model_leaves_nothing_behind(bench):
@@ -262,7 +266,7 @@ async def test_compiles_and_cache_hits_are_counted(bench):
     model = await bench.load()
     [before] = bench.pool.devices()
     for _ in range(3):
-        await bench.pool.submit(model, rows())
+        await bench.pool.submit(model, samples())
     [after] = bench.pool.devices()
     assert (after.compiles - before.compiles, after.cache_hits - before.cache_hits) == (1, 2)
 

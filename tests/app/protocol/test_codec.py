@@ -10,7 +10,7 @@ import pytest
 
 from app.protocol.compression import preferred_coding
 from app.protocol.interface import Interface
-from app.protocol.request import MAX_FORM_BYTES, MAX_FORMS, decode_request
+from app.protocol.request import MAX_OUTLINE_BYTES, MAX_OUTLINES, decode_request
 from app.protocol.response import top_classes
 from app.protocol.shapes import parse_shapes
 from app.protocol.tensors import to_json
@@ -144,7 +144,7 @@ def test_binary_tensors_are_not_copied():
 def test_raw_requests():
     data = np.arange(6, dtype=np.float32).tobytes()
     call = decode(data, b"0", model(shape=(-1, -1, 3), max_batch_size=8))
-    assert call.inputs["x"].shape == (1, 2, 3) and call.form.outputs["y"].binary
+    assert call.inputs["x"].shape == (1, 2, 3) and call.outline.outputs["y"].binary
     assert decode(b"text", b"0", model("BYTES", (1,))).inputs["x"].tolist() == ["text"]
     for shape, message in [((-1, -1), "more than one axis"), ((-1, 4), "another size")]:
         with pytest.raises(Refusal, match=message):
@@ -155,7 +155,7 @@ def test_an_outputs_own_binary_flag_comes_first():
     for own, expected in [({}, True), ({"binary_data": False}, False)]:
         outputs = [{"name": "y", "parameters": own}]
         call = decode(body([1], outputs=outputs, parameters={"binary_data_output": True}))
-        assert call.form.outputs["y"].binary is expected
+        assert call.outline.outputs["y"].binary is expected
 
 
 def test_bytes_that_are_not_text_need_binary():
@@ -237,21 +237,21 @@ def test_mutated_requests_are_decoded_or_refused(datatype):
     assert 0 < decoded < 600
 
 
-def test_a_known_form_still_takes_new_data_and_lets_no_likeness_pass():
+def test_a_known_outline_still_takes_new_data_and_lets_no_likeness_pass():
     known = model()
     for id, data in (("first", [1]), ("second", [2])):
         call = decode(body(data, id=id), to=known)
         assert (call.id, call.inputs["x"].tolist()) == (id, data)
-    assert len(known.known_forms) == 1
+    assert len(known.known_outlines) == 1
     for faulty in (body([1, 2], [1], id=""), body([1], [True], id=""), body(None, [1], id="")):
         with pytest.raises(Refusal):
             decode(faulty, to=known)
 
 
-def test_few_forms_are_remembered():
+def test_few_outlines_are_remembered():
     known = model()
-    for timeout in range(2 * MAX_FORMS):
+    for timeout in range(2 * MAX_OUTLINES):
         decode(body([1], parameters={"timeout": timeout}), to=known)
-    decode(body([1], parameters={"note": "x" * MAX_FORM_BYTES}), to=known)
-    assert len(known.known_forms) <= MAX_FORMS
-    assert all(len(key) <= MAX_FORM_BYTES for key in known.known_forms)
+    decode(body([1], parameters={"note": "x" * MAX_OUTLINE_BYTES}), to=known)
+    assert len(known.known_outlines) <= MAX_OUTLINES
+    assert all(len(key) <= MAX_OUTLINE_BYTES for key in known.known_outlines)

@@ -39,42 +39,42 @@ def looping(step, trips="four"):
 INDEPENDENT = {
     "elementwise": "$t = Tanh(IN)  OUT = Add($t, IN)",
     "weights": "OUT = MatMul(IN, w)",
-    "softmax within rows": "OUT = Softmax<axis = 1>(IN)",
-    "rows folded into the first axis": (
+    "softmax within samples": "OUT = Softmax<axis = 1>(IN)",
+    "samples folded into the first axis": (
         "$p = Reshape(IN, pairs)  $q = Softmax<axis = 1>($p)  OUT = Reshape($q, fours)"
     ),
-    "rows along the last axis": "$t = Transpose(IN)  $p = MatMul(w, $t)  OUT = Transpose($p)",
-    "rows interleaved": (
+    "samples along the last axis": "$t = Transpose(IN)  $p = MatMul(w, $t)  OUT = Transpose($p)",
+    "samples interleaved": (
         "$t = Transpose(IN)  $f = Reshape($t, back)  $g = Reshape($f, columns)  OUT = Transpose($g)"
     ),
     "columns reversed": "OUT = Slice(IN, back, far, second, back)",
-    "a slice of all rows": "OUT = Slice(IN, first, end, first)",
+    "a slice of all samples": "OUT = Slice(IN, first, end, first)",
     "columns gathered": "OUT = Gather<axis = 1>(IN, turned)",
-    "a constant for each row": (
+    "a constant for each sample": (
         "$s = Shape(IN)  $v = Gather(w, zero)  $e = Expand($v, $s)  OUT = Mul(IN, $e)"
     ),
-    "flattened and indexed by row": f"{FLAT_INDEX}  $i = Add($o, turned)  OUT = Gather($f, $i)",
+    "flattened and indexed by sample": f"{FLAT_INDEX}  $i = Add($o, turned)  OUT = Gather($f, $i)",
     "a loop": looping("$v = Gather(w, $i)  $t = Tanh($x)  $y = Add($t, $v)"),
 }
 DEPENDENT = {
-    "a loop that mixes rows": looping("$y = Softmax<axis = 0>($x)"),
-    "a trip for each row": f"{COUNT}  {looping('$y = Tanh($x)', trips='$n')}",
-    "a mean over rows": "$m = ReduceMean(IN, first)  OUT = Sub(IN, $m)",
+    "a loop that mixes samples": looping("$y = Softmax<axis = 0>($x)"),
+    "a trip for each sample": f"{COUNT}  {looping('$y = Tanh($x)', trips='$n')}",
+    "a mean over samples": "$m = ReduceMean(IN, first)  OUT = Sub(IN, $m)",
     "a maximum over all": "$m = ReduceMax(IN, both)  OUT = Add(IN, $m)",
-    "softmax across rows": "OUT = Softmax<axis = 0>(IN)",
-    "attention across rows": "$t = Transpose(IN)  $g = MatMul(IN, $t)  OUT = MatMul($g, IN)",
-    "a running sum over rows": "OUT = CumSum(IN, zero)",
-    "rows reversed": "OUT = Slice(IN, back, far, first, back)",
-    "the first row for all": "$r = Gather(IN, zero)  OUT = Add(IN, $r)",
+    "softmax across samples": "OUT = Softmax<axis = 0>(IN)",
+    "attention across samples": "$t = Transpose(IN)  $g = MatMul(IN, $t)  OUT = MatMul($g, IN)",
+    "a running sum over samples": "OUT = CumSum(IN, zero)",
+    "samples reversed": "OUT = Slice(IN, back, far, first, back)",
+    "the first sample for all": "$r = Gather(IN, zero)  OUT = Add(IN, $r)",
     "a reshape that is no transpose": "$c = Reshape(IN, columns)  OUT = Transpose($c)",
-    "the number of rows": f"{COUNT}  $k = Cast<to = 1>($n)  OUT = Div(IN, $k)",
-    "the position of the row": f"{ROW_NUMBERS}  $k = Cast<to = 1>($c)  OUT = Add(IN, $k)",
+    "the number of samples": f"{COUNT}  $k = Cast<to = 1>($n)  OUT = Div(IN, $k)",
+    "the position of the sample": f"{ROW_NUMBERS}  $k = Cast<to = 1>($c)  OUT = Add(IN, $k)",
     "a triangle": "OUT = Trilu(IN)",
-    "a column chosen by the number of rows": (
+    "a column chosen by the number of samples": (
         f"{FLAT_INDEX}  $a = Add(turned, $n)  $m = Mod($a, four)  $i = Add($o, $m)"
         "  OUT = Gather($f, $i)"
     ),
-    "columns turned by the number of rows": (
+    "columns turned by the number of samples": (
         f"{COUNT}  $k = Unsqueeze($n, first)  $a = Slice(IN, first, $k, second)"
         "  $b = Slice(IN, $k, end, second)  OUT = Concat<axis = 1>($b, $a)"
     ),
@@ -100,10 +100,10 @@ def served_together(runner, requests):
 
 
 @pytest.mark.parametrize("name", INDEPENDENT)
-def test_independent_rows_are_merged_and_answered_as_alone(runner_of, name):
+def test_independent_samples_are_merged_and_answered_as_alone(runner_of, name):
     runner = runner_of(chain(INDEPENDENT[name]))
     assert runner.prover.forecast().proved
-    requests = [normal(rows, 4, seed=seed) for seed, rows in enumerate((1, 2, 1))]
+    requests = [normal(samples, 4, seed=seed) for seed, samples in enumerate((1, 2, 1))]
     answers, runs = served_together(runner, requests)
     assert runs == 1
     for x, answer in zip(requests, answers, strict=True):
@@ -111,13 +111,13 @@ def test_independent_rows_are_merged_and_answered_as_alone(runner_of, name):
 
 
 @pytest.mark.parametrize("name", DEPENDENT)
-def test_dependent_rows_are_declined_where_merging_would_be_wrong(runner_of, name):
+def test_dependent_samples_are_declined_where_merging_would_be_wrong(runner_of, name):
     runner = runner_of(chain(DEPENDENT[name]))
-    verdict = runner.prover.forecast()
-    assert verdict.proved is False
-    assert verdict.node in verdict.reason
+    ruling = runner.prover.forecast()
+    assert ruling.proved is False
+    assert ruling.node in ruling.reason
     x = normal(3, 4) * np.float32([[1], [3], [9]])
-    alone = [runner.compiled.run({"x": row[None]}).outputs["y"][0] for row in x]
+    alone = [runner.compiled.run({"x": sample[None]}).outputs["y"][0] for sample in x]
     assert not np.allclose(runner.compiled.run({"x": x}).outputs["y"], alone, atol=1e-3)
 
 
@@ -129,16 +129,16 @@ def test_dependent_rows_are_declined_where_merging_would_be_wrong(runner_of, nam
         ("(float[N, 4] x) => (int64[2] y) { y = Shape(x) }", "first axis of output 'y'"),
         ("(float[N, 4] x) => (int64[2, K] y) { y = NonZero(x) }", "depends on the data"),
         ("(float[N, 4] x) => (float[N, 4] y) { y = RandomNormalLike(x) }", "RandomNormalLike"),
-        ("(float[N, 1] x) => (float[4] y) { y = Squeeze(x) }", "has [3] for 3 rows"),
+        ("(float[N, 1] x) => (float[4] y) { y = Squeeze(x) }", "has [3] for 3 samples"),
     ],
 )
 def test_the_reason_says_what_stands_in_the_way(runner_of, text, reason):
-    verdict = runner_of(parse(text)).prover.forecast()
-    assert verdict.proved is False
-    assert reason in verdict.reason
+    ruling = runner_of(parse(text)).prover.forecast()
+    assert ruling.proved is False
+    assert reason in ruling.reason
 
 
-def test_rows_that_happen_to_match_a_weight_are_not_merged(runner_of):
+def test_samples_that_happen_to_match_a_weight_are_not_merged(runner_of):
     runner = runner_of(chain("OUT = Add(IN, w)"))
     answers, runs = served_together(runner, [normal(1, 4)] * 4)
     assert (runs, answers[0].shape) == (4, (4, 4))
@@ -146,7 +146,7 @@ def test_rows_that_happen_to_match_a_weight_are_not_merged(runner_of):
 
 def test_on_random_graphs_every_answer_is_that_of_the_request_alone(runner_of):
     generator, merged = random.Random(0), Counter()
-    # Halves of the pieces above, which leave the rows wherever they fall.
+    # Halves of the pieces above, which leave the samples wherever they fall.
     loose = [
         "OUT = Transpose(IN)",
         "OUT = Reshape(IN, pairs)",

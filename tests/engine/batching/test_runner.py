@@ -5,7 +5,7 @@ from engine.batching.execution import Call
 from engine.errors import DoesNotFit
 from tests.support.models import assert_close, normal, parse
 
-WIDTH = 8192  # 32 KB a row, on a device of one 624 KB tile
+WIDTH = 8192  # 32 KB a sample, on a device of one 624 KB tile
 SQUASH = "(float[N, M] x) => (float[N, M] y) { y = Tanh(x) }"
 
 
@@ -34,9 +34,9 @@ def test_what_cannot_be_split_is_refused(runner_of):
         assert isinstance(runner.run_alone(Call({"x": normal(*shape)}, None)), DoesNotFit)
 
 
-def test_insisting_does_not_cut_up_an_output_that_has_no_rows(runner_of):
+def test_insisting_does_not_cut_up_an_output_that_has_no_samples(runner_of):
     total = parse("(float[N, 2] x) => (float[1, 1] y) { y = ReduceSum(x) }")
     calls = [Call({"x": np.float32([[1, n]])}, None) for n in (1, 2)]
-    runs, verdict = runner_of(total, insists=True).run_together(calls)
-    assert not verdict.proved
+    runs, ruling = runner_of(total, insists=True).run_together(calls)
+    assert not ruling.proved
     assert [run.outputs[0]["y"].item() for run in runs] == [2, 3]

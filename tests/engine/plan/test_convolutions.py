@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.support.models import normal
-from tests.support.plan import host_steps, model_of, weight
+from tests.support.plan import model_of, plan_steps, weight
 
 
 def convolution(x, filters, size, **attributes):
@@ -31,14 +31,14 @@ def test_random_geometry(seed, panels):
         dilations=rng.integers(1, 4, rank).tolist(),
         pads=rng.integers(0, 6, 2 * rank).tolist(),
     )
-    [step] = host_steps(*case, threads=(1, 2))
+    [step] = plan_steps(*case, threads=(1, 2))
     assert step.endswith("Convolution")
 
 
 @pytest.mark.parametrize("stride", [1, 2])
 def test_pointwise(stride, panels):
     case = convolution(normal(2, 96, 31, 30), 64, (1, 1), strides=[stride, stride])
-    assert host_steps(*case, threads=(1, 2)) == ["PanelConvolution"]
+    assert plan_steps(*case, threads=(1, 2)) == ["PanelConvolution"]
 
 
 @pytest.mark.parametrize("kernels", ["panels", "no_panels"])
@@ -53,13 +53,13 @@ def test_pointwise(stride, panels):
 def test_winograd(shape, filters, pads, kernels, request):
     request.getfixturevalue(kernels)
     case = convolution(normal(*shape), filters, (3, 3), pads=pads)
-    assert host_steps(*case, threads=(1, 2)) == ["WinogradConvolution"]
+    assert plan_steps(*case, threads=(1, 2)) == ["WinogradConvolution"]
 
 
 def test_winograd_does_not_smear_an_infinity():
     x = normal(1, 32, 20, 20)
     x[0, 3, 9, 9] = np.inf
-    assert host_steps(*convolution(x, 32, (3, 3))) == ["WinogradConvolution"]
+    assert plan_steps(*convolution(x, 32, (3, 3))) == ["WinogradConvolution"]
 
 
 @pytest.mark.parametrize(
@@ -67,12 +67,12 @@ def test_winograd_does_not_smear_an_infinity():
     [((1, 32, 8, 8), {}), ((1, 8, 32, 32), {}), ((1, 32, 40, 40), {"strides": [2, 2]})],
 )
 def test_winograd_declines(shape, attributes, no_panels):
-    assert host_steps(*convolution(normal(*shape), 32, (3, 3), **attributes)) == ["Convolution"]
+    assert plan_steps(*convolution(normal(*shape), 32, (3, 3), **attributes)) == ["Convolution"]
 
 
 def test_weights_that_are_an_input():
     inputs = {"x": normal(2, 6, 9, 9), "w": normal(4, 3, 3, 2)}
-    assert host_steps(model_of("y = Conv<group = 2>(x, w)", inputs), inputs) == ["Convolution"]
+    assert plan_steps(model_of("y = Conv<group = 2>(x, w)", inputs), inputs) == ["Convolution"]
 
 
 @pytest.mark.parametrize(
@@ -87,4 +87,4 @@ def test_only_spatial_zero_padding_is_folded(fill, more_channels, steps):
         "w": weight(4, 3 + more_channels, 3, 3),
     }
     body = "p = Pad(x, pads, fill) y = Conv<pads = [1, 0, 0, 1], strides = [2, 1]>(p, w)"
-    assert host_steps(model_of(body, inputs, **weights), inputs) == steps
+    assert plan_steps(model_of(body, inputs, **weights), inputs) == steps

@@ -5,7 +5,7 @@ import numpy as np
 from engine.plan.halves import ROUND_IN_PLACE
 from engine.plan.tune import tune
 from tests.support.models import normal
-from tests.support.plan import device_program, host_steps, model_of, run_plan, weight
+from tests.support.plan import device_program, model_of, plan_steps, run_plan, weight
 
 
 def test_rounding_is_numpys_to_the_bit():
@@ -26,7 +26,7 @@ def test_only_the_ends_of_a_network_are_halves():
     body = "a = MatMul(x, v) b = Softmax(a) t = Transpose(b) c = MatMul(w, t) y = Mul(c, third)"
     weights = {"v": weight(96, 128), "w": weight(5, 128), "third": np.array(1 / 3)}
     model = model_of(body, inputs, "float16 y", **{n: np.float16(w) for n, w in weights.items()})
-    host_steps(model, inputs, 1e-4, against_onnxruntime=False)
+    plan_steps(model, inputs, 1e-4, against_onnxruntime=False)
     tuned = tune(device_program(model))
     halves = {value for value in tuned.last_reads if value.dtype == np.float16}
     assert halves == {*tuned.inputs, *tuned.outputs}
@@ -44,4 +44,4 @@ def test_other_primitives_still_get_halves():
     inputs = {"x": normal(4, 6, dtype=np.float16), "d": normal(4, 6, dtype=np.float64)}
     body = "h = Cast<to = 10>(d) s = Add(x, h) c = Concat<axis = 0>(s, x) y = Neg(c)"
     model = model_of(body, inputs, "float16 y")
-    assert "Concat" in host_steps(model, inputs, 1e-9, against_onnxruntime=False)
+    assert "Concat" in plan_steps(model, inputs, 1e-9, against_onnxruntime=False)

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from engine.plan.plan import HostPlan
+from engine.plan.plan import Plan
 from simulator import Device
 from simulator.kernels.arena import Allocator
 from simulator.kernels.pieces import cut
 from simulator.kernels.team import Team
 from tests.support.models import normal
-from tests.support.plan import device_program, host_steps, model_of, weight
+from tests.support.plan import device_program, model_of, plan_steps, weight
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3])
@@ -35,7 +35,7 @@ def test_blocks_of_broadcast_and_reversed_operands(other, view):
     inputs = {"x": normal(3, 211, 83, 5), "b": normal(*other)}
     body = f"v = {view} less = Less(v, b) s = Add(v, b) r = Relu(s) y = Where(less, r, b)"
     ends = {"last": np.array([-1]), "before": np.array([-99]), "axis": np.array([2])}
-    assert host_steps(model_of(body, inputs, **ends), inputs, threads=(1, 2)) == ["Codelet"]
+    assert plan_steps(model_of(body, inputs, **ends), inputs, threads=(1, 2)) == ["Codelet"]
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_blocks_of_broadcast_and_reversed_operands(other, view):
 def test_nothing_is_overwritten_before_it_is_read(rest):
     inputs = {"x": normal(260, 260) * 2}
     body = f"p = MatMul(x, x) {rest} out = MatMul(y, z)"
-    host_steps(model_of(body, inputs, "float out"), inputs, 1e-4, threads=(1, 2))
+    plan_steps(model_of(body, inputs, "float out"), inputs, 1e-4, threads=(1, 2))
 
 
 def test_the_allocator_never_overlaps_and_loses_nothing():
@@ -74,7 +74,7 @@ def test_a_plan_survives_the_arena_moving():
     x, w = normal(9, 128), weight(128, 64)
     device = Device()
     model = model_of("p = MatMul(x, w) y = Relu(p)", {"x": x}, w=w)
-    plan = HostPlan(device_program(model), device)
+    plan = Plan(device_program(model), device)
     [before], weights = plan.run([x]), plan.bind().program.constants
     old = weakref.ref(device.arena.memory)
     device.arena.grow(2 * device.arena.memory.size)
@@ -88,7 +88,7 @@ def test_a_warm_run_allocates_little_besides_its_outputs():
     x = normal(1, 32, 64, 64)
     body = """c = Conv(x, w) g = Gelu(c) s = Softmax(g) less = Less(s, c) z = Where(less, s, g)
               t = Transpose<perm = [0, 1, 3, 2]>(z) a = MatMul(z, t) y = GlobalAveragePool(a)"""
-    plan = HostPlan(device_program(model_of(body, {"x": x}, w=weight(32, 32, 3, 3))), Device())
+    plan = Plan(device_program(model_of(body, {"x": x}, w=weight(32, 32, 3, 3))), Device())
     plan.device.in_turn(plan.run, [x])
     tracemalloc.start()
     plan.device.in_turn(plan.run, [x])

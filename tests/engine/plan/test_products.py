@@ -6,7 +6,7 @@ import pytest
 from engine.plan.tune import tune
 from tests.support.compiled import compiled
 from tests.support.models import normal, parse
-from tests.support.plan import device_program, host_steps, model_of, weight
+from tests.support.plan import device_program, model_of, plan_steps, weight
 
 pytestmark = pytest.mark.usefixtures("panels")
 
@@ -16,26 +16,26 @@ pytestmark = pytest.mark.usefixtures("panels")
 def test_panels_at_any_height(rows, depth, columns):
     inputs = {"x": normal(*rows, depth)}
     model = model_of("y = MatMul(x, w)", inputs, w=weight(depth, columns))
-    assert host_steps(model, inputs, threads=(1, 3)) == ["PanelMatMul"]
+    assert plan_steps(model, inputs, threads=(1, 3)) == ["PanelMatMul"]
 
 
 def test_panels_take_strided_rows():
     inputs = {"x": normal(96, 5, 3)}
     model = model_of("t = Transpose(x) y = MatMul(t, w)", inputs, w=weight(96, 64))
-    assert host_steps(model, inputs) == ["PanelMatMul"]
+    assert plan_steps(model, inputs) == ["PanelMatMul"]
 
 
 @pytest.mark.parametrize(("depth", "columns"), [(128, 100), (521, 64), (16, 64)])
 def test_awkward_and_tiny_weights_stay_whole(depth, columns):
     inputs = {"x": normal(700, depth)}
     model = model_of("y = MatMul(x, w)", inputs, w=weight(depth, columns))
-    assert host_steps(model, inputs, threads=(1, 2)) == ["MatMul"]
+    assert plan_steps(model, inputs, threads=(1, 2)) == ["MatMul"]
 
 
 def test_no_panels_without_small_kernels(request):
     request.getfixturevalue("no_panels")
     inputs = {"x": normal(4, 128)}
-    assert host_steps(model_of("y = MatMul(x, w)", inputs, w=weight(128, 64)), inputs) == ["MatMul"]
+    assert plan_steps(model_of("y = MatMul(x, w)", inputs, w=weight(128, 64)), inputs) == ["MatMul"]
 
 
 @pytest.mark.parametrize("rows", [1, 2, 4, 7, 9, 35, 131])
@@ -44,7 +44,7 @@ def test_few_rows_by_a_large_matrix_without_small_kernels(request, rows, transpo
     request.getfixturevalue("no_panels")
     inputs = {"x": normal(rows, 300), "w": normal(*(300, 1003)[:: -1 if transposed else 1]) / 17}
     model = model_of(f"y = Gemm<transB = {transposed}>(x, w)", inputs)
-    assert host_steps(model, inputs, threads=(1, 2)) == ["MatMul"]
+    assert plan_steps(model, inputs, threads=(1, 2)) == ["MatMul"]
 
 
 @pytest.mark.parametrize("tokens", [1, 7, 150])
@@ -52,7 +52,7 @@ def test_a_tied_weight_is_not_copied(tokens):
     inputs = {"ids": np.arange(tokens)}
     body = "e = Gather(w, ids) t = Transpose(w) y = MatMul(e, t)"
     model = model_of(body, inputs, w=weight(1088, 96))
-    assert host_steps(model, inputs, threads=(1, 2)) == ["Gather", "MatMul"]
+    assert plan_steps(model, inputs, threads=(1, 2)) == ["Gather", "MatMul"]
     first, second = [v.constant.array for v in tune(device_program(model)).constants]
     assert np.shares_memory(first, second)
 
@@ -67,7 +67,7 @@ def test_shapes_share_their_panels():
 
 def test_threads_share_a_stack_of_products():
     inputs = {"a": normal(3, 1, 200, 64), "b": normal(2, 64, 200)}
-    assert host_steps(model_of("y = MatMul(a, b)", inputs), inputs, threads=(4,)) == ["MatMul"]
+    assert plan_steps(model_of("y = MatMul(a, b)", inputs), inputs, threads=(4,)) == ["MatMul"]
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_projections_merge_if_their_epilogues_do(second, products):
     body = f"p = MatMul(x, v) y = Add(p, b) q = MatMul(x, w) z = {second}"
     weights = {"v": weight(96, 128), "b": weight(128), "w": weight(96, 64), "c": weight(64)}
     model = model_of(body, inputs, "float y, float z", **weights)
-    assert host_steps(model, inputs).count("PanelMatMul") == products
+    assert plan_steps(model, inputs).count("PanelMatMul") == products
 
 
 def integers(*shape, dtype):
@@ -92,14 +92,14 @@ def test_integer_products_are_exact(depth, product):
     x[0], w[:, 0], w[0, 0] = 255, 127, 126  # an odd sum, beyond float32 in the deeper case
     inputs = {"x": x, "zero": np.zeros(1, np.uint8)}
     model = model_of("y = MatMulInteger(x, w, zero)", inputs, "int32 y", w=w)
-    assert product in host_steps(model, inputs, against_onnxruntime=False)
+    assert product in plan_steps(model, inputs, against_onnxruntime=False)
 
 
 def test_an_integer_convolution_is_exact():
     inputs = {"x": integers(1, 32, 20, 20, dtype=np.uint8)}
     weights = {"w": integers(32, 32, 3, 3, dtype=np.uint8), "a": np.uint8(120), "b": np.uint8(131)}
     model = model_of("y = ConvInteger(x, w, a, b)", inputs, "int32 y", **weights)
-    assert "PanelConvolution" in host_steps(model, inputs)
+    assert "PanelConvolution" in plan_steps(model, inputs)
 
 
 def test_weights_are_dequantised_once():
@@ -107,4 +107,4 @@ def test_weights_are_dequantised_once():
     weights = {"q": integers(512, 64, dtype=np.int8), "scale": abs(weight(64))}
     model = model_of("w = DequantizeLinear(q, scale) y = MatMul(x, w)", inputs, **weights)
     assert len(device_program(model).nodes) > 1
-    assert host_steps(model, inputs) == ["PanelMatMul"]
+    assert plan_steps(model, inputs) == ["PanelMatMul"]

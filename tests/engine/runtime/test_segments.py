@@ -49,8 +49,8 @@ def test_a_new_shape_recompiles_neither_what_is_before_it_nor_what_is_after():
 
 
 def test_shapes_from_data_cannot_push_out_the_callers_shapes(monkeypatch):
-    monkeypatch.setattr(compiled_module, "FIRST_STAGES", 2)
-    monkeypatch.setattr(compiled_module, "LATER_STAGES", 2)
+    monkeypatch.setattr(compiled_module, "FIRST_SEGMENTS", 2)
+    monkeypatch.setattr(compiled_module, "LATER_SEGMENTS", 2)
     model = compiled(parse("(int64[1] n) => (float[?] y) { y = ConstantOfShape(n) }"))
     first = model.executable({})
     for length in range(8):
@@ -58,7 +58,7 @@ def test_shapes_from_data_cannot_push_out_the_callers_shapes(monkeypatch):
     assert model.executable({}) is first
 
 
-def test_outputs_of_a_later_stage_are_the_callers():
+def test_outputs_of_a_later_segment_are_the_callers():
     model = compiled(
         parse(
             """(float[2,3] x, int64[1] s) => (float[?] y, float[?] z, float[2,3] x, float[3] w) {

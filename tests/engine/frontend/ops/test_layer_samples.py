@@ -10,8 +10,8 @@ from engine.runtime.compiled import CompiledModel
 from simulator.device import Device
 from tests.support.models import assert_close, normal, parse
 
-ROWS = 3
-INPUTS = {"x": normal(ROWS, 4, 4), "image": normal(ROWS, 2, 3, 2)}
+SAMPLES = 3
+INPUTS = {"x": normal(SAMPLES, 4, 4), "image": normal(SAMPLES, 2, 3, 2)}
 WEIGHTS = {
     "w": normal(4, 2, 3),
     "v": abs(normal(4)),
@@ -52,19 +52,19 @@ def compiled(nodes):
     return CompiledModel(load_model(model), Device(), CompileOptions())
 
 
-def verdict(model):
-    return Prover(model).verdict({name: x.shape[1:] for name, x in INPUTS.items()}, ROWS)
+def ruling(model):
+    return Prover(model).ruling({name: x.shape[1:] for name, x in INPUTS.items()}, SAMPLES)
 
 
-def run(model, rows):
-    return model.run({name: x[rows] for name, x in INPUTS.items()}).outputs["y"]
+def run(model, samples):
+    return model.run({name: x[samples] for name, x in INPUTS.items()}).outputs["y"]
 
 
 @pytest.mark.parametrize("nodes", APART)
-def test_rows_stay_apart(nodes):
+def test_samples_stay_apart(nodes):
     model = compiled(nodes)
-    assert verdict(model).proved, verdict(model).reason
-    parts = [run(model, rows) for rows in (slice(0), slice(1), slice(1, None))]
+    assert ruling(model).proved, ruling(model).reason
+    parts = [run(model, samples) for samples in (slice(0), slice(1), slice(1, None))]
     assert_close(np.concatenate(parts), run(model, slice(None)))
 
 
@@ -77,5 +77,5 @@ def test_rows_stay_apart(nodes):
         "top, at = MaxPool<kernel_shape = [2]>(x) y = Cast<to = 1>(at)",
     ],
 )
-def test_rows_mix(nodes):
-    assert not verdict(compiled(nodes)).proved
+def test_samples_mix(nodes):
+    assert not ruling(compiled(nodes)).proved

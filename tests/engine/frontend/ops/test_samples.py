@@ -1,4 +1,4 @@
-"""Which operators let requests be merged: those that keep rows apart, and no others."""
+"""Which operators let requests be merged: those that keep samples apart, and no others."""
 
 import numpy as np
 import pytest
@@ -11,15 +11,15 @@ from simulator.device import Device
 from tests.support.models import assert_close, normal, parse
 from tests.support.operators import ints
 
-ROWS = 3
-INPUTS = {"x": normal(ROWS, 4, 4), "i": np.random.default_rng(0).integers(0, 3, (ROWS, 4, 1))}
+SAMPLES = 3
+INPUTS = {"x": normal(SAMPLES, 4, 4), "i": np.random.default_rng(0).integers(0, 3, (SAMPLES, 4, 1))}
 WEIGHTS = {"zero": np.int64(0), "one": np.int64(1), "two": ints(2), "rims": ints(0, 1, 2, 0, 2, 1)}
 FIRST_OF_EACH_ROW = """
     shape = Shape(x)
     n = Gather(shape, zero)
-    rows = Range(zero, n, one)
+    samples = Range(zero, n, one)
     last = Constant<value_ints = [1]>()
-    column = Unsqueeze(rows, last)
+    column = Unsqueeze(samples, last)
     y = GatherND(x, column)
 """
 
@@ -29,8 +29,8 @@ def compiled(nodes):
     return CompiledModel(load_model(model), Device(), CompileOptions())
 
 
-def verdict(model):
-    return Prover(model).verdict({name: x.shape[1:] for name, x in INPUTS.items()}, ROWS)
+def ruling(model):
+    return Prover(model).ruling({name: x.shape[1:] for name, x in INPUTS.items()}, SAMPLES)
 
 
 @pytest.mark.parametrize(
@@ -53,10 +53,12 @@ def verdict(model):
         "text = Cast<to = 8>(x) y = Cast<to = 1>(text)",
     ],
 )
-def test_rows_stay_apart(nodes):
+def test_samples_stay_apart(nodes):
     model = compiled(nodes)
-    assert verdict(model).proved, verdict(model).reason
-    alone = [model.run({name: x[[row]] for name, x in INPUTS.items()}) for row in range(ROWS)]
+    assert ruling(model).proved, ruling(model).reason
+    alone = [
+        model.run({name: x[[sample]] for name, x in INPUTS.items()}) for sample in range(SAMPLES)
+    ]
     assert_close(
         model.run(INPUTS).outputs["y"], np.concatenate([run.outputs["y"] for run in alone])
     )
@@ -78,5 +80,5 @@ def test_rows_stay_apart(nodes):
         "y = RandomNormalLike<seed = 1.0>(x)",
     ],
 )
-def test_rows_mix(nodes):
-    assert verdict(compiled(nodes)).proved is False
+def test_samples_mix(nodes):
+    assert ruling(compiled(nodes)).proved is False

@@ -9,7 +9,7 @@ from engine.plan import gelu, shortcuts
 from engine.plan.tune import tune
 from simulator.expr.tree import Apply, postorder
 from tests.support.models import normal
-from tests.support.plan import device_program, host_steps, model_of, run_plan, weight
+from tests.support.plan import device_program, model_of, plan_steps, run_plan, weight
 
 ZERO, HALF, ONE = np.float32([0, 0.5, 1])
 
@@ -24,12 +24,12 @@ def operations(model):
 def test_a_normalisation_is_one_codelet(shape, call):
     inputs = {"x": normal(*shape)}
     model = model_of(f"y = {call}", inputs, g=weight(shape[-1]))
-    assert host_steps(model, inputs, 1e-4, threads=(1, 2)) == ["Codelet"]
+    assert plan_steps(model, inputs, 1e-4, threads=(1, 2)) == ["Codelet"]
 
 
 def test_a_reduction_over_another_axis_is_not():
     inputs = {"x": normal(6, 5)}
-    assert "Reduce" in host_steps(model_of("y = Softmax<axis = 0>(x)", inputs), inputs)
+    assert "Reduce" in plan_steps(model_of("y = Softmax<axis = 0>(x)", inputs), inputs)
 
 
 @pytest.mark.parametrize("offset", [0, 85, 1e4, -20, -100, -3.4e38])
@@ -38,7 +38,7 @@ def test_softmax_far_from_zero(offset):
     inputs["x"][2] += np.float32(offset)
     model = model_of("y = Softmax(x)", inputs)
     assert operations(model) == {"row_softmax"}
-    host_steps(model, inputs, 1e-6)
+    plan_steps(model, inputs, 1e-6)
 
 
 def test_a_look_alike_is_not_a_softmax():
@@ -47,7 +47,7 @@ def test_a_look_alike_is_not_a_softmax():
               raw = Exp(x) total = ReduceSum(raw, last) y = Div(e, total)"""
     model = model_of(body, inputs, last=np.array([-1]))
     assert "row_softmax" not in operations(model)
-    host_steps(model, inputs)
+    plan_steps(model, inputs)
 
 
 STEP = "d = Div(x, root) e = Erf(d) s = Add(e, one) "
@@ -115,7 +115,7 @@ def test_attention_in_pieces(request, kernels, sizes, shared):
     request.getfixturevalue(kernels)
     inputs = attention(*sizes, shared=shared)
     model = model_of(ATTENTION.format("p"), inputs, half=HALF, zero=ZERO)
-    assert host_steps(model, inputs, threads=(1, 2)) == ["Attention"]
+    assert plan_steps(model, inputs, threads=(1, 2)) == ["Attention"]
 
 
 @pytest.mark.parametrize("hidden", [-np.inf, -3.4e38])
@@ -124,7 +124,7 @@ def test_a_fully_masked_row_keeps_the_graphs_meaning(weights, hidden):
     inputs = attention(2, 5, 6, 3) | {"mask": np.zeros((5, 6), np.float32)}
     inputs["mask"][1] = hidden
     model = model_of(ATTENTION.format(weights), inputs, half=HALF, zero=ZERO)
-    assert host_steps(model, inputs, against_onnxruntime=False) == ["Attention"]
+    assert plan_steps(model, inputs, against_onnxruntime=False) == ["Attention"]
 
 
 @pytest.mark.parametrize("wanted", ["scores", "p"])
@@ -132,4 +132,4 @@ def test_attention_declines_if_its_middle_is_an_output(wanted):
     inputs = attention(1, 5, 6, 2)
     outputs = f"float y, float {wanted}"
     model = model_of(ATTENTION.format("p"), inputs, outputs, half=HALF, zero=ZERO)
-    assert host_steps(model, inputs) == ["MatMul", "Codelet", "MatMul"]
+    assert plan_steps(model, inputs) == ["MatMul", "Codelet", "MatMul"]
