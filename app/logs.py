@@ -11,6 +11,20 @@ request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "color_message"}
 
 
+class Bugs:
+    """The faults of this process and its workers that nobody foresaw."""
+
+    def __init__(self) -> None:
+        self.count = 0
+
+    def report(self, traceback: str, **fields: object) -> None:
+        self.count += 1
+        log.error("internal error", extra={**fields, "traceback": traceback})
+
+
+bugs = Bugs()
+
+
 class JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         line = {

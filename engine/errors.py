@@ -8,10 +8,11 @@ EngineError
 │   ├── InvalidInput
 │   ├── LimitExceeded
 │   └── DoesNotFit
-└── Unavailable              the pool could not serve it
-    ├── Overloaded
-    ├── TimedOut
-    └── DeviceLost
+├── Unavailable              the pool could not serve it
+│   ├── Overloaded
+│   ├── TimedOut
+│   └── DeviceLost
+└── InternalError            a bug of ours
 
 Each takes its message and nothing else, so that it crosses from a worker process unchanged.
 """
@@ -63,3 +64,7 @@ class TimedOut(Unavailable):
 
 class DeviceLost(Unavailable):
     """The worker died under the request, and so did the one that it was retried on."""
+
+
+class InternalError(EngineError):
+    """A fault that nobody foresaw, met in a worker. The message is its traceback, for the log."""

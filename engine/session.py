@@ -6,7 +6,8 @@ from typing import Any
 from engine.dataflow import DataFlow
 from engine.frontend.load import ModelSource, load_model
 from engine.options import CompileOptions
-from engine.profile import Profile
+from engine.profile import Profile, profile_model
+from engine.profile.refusal import explaining_overflow
 from engine.runtime.compiled import CompiledModel
 from engine.runtime.requests import Shapes
 from engine.runtime.steps import run_step, step_signature
@@ -32,14 +33,16 @@ class InferenceSession:
 
     def prepare(self, shapes: Shapes | None = None) -> None:
         """Compile for one batch of these shapes now, and not in the first run."""
-        self._compiled.prepare(shapes or {})
+        with explaining_overflow(self._compiled):
+            self._compiled.prepare(shapes or {})
 
     def profile(self, shapes: Shapes | None = None) -> Profile:
         """Estimated cycles and memory for one batch. It answers whether or not the model fits."""
-        return self._compiled.profile(shapes or {})
+        return profile_model(self._compiled, shapes or {})
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Run one step. The arrays that come back are the caller's."""
-        if self._dataflow is None:
-            return self._compiled.run(inputs).outputs
-        return run_step(self._compiled, self._dataflow, inputs).outputs
+        with explaining_overflow(self._compiled):
+            if self._dataflow is None:
+                return self._compiled.run(inputs).outputs
+            return run_step(self._compiled, self._dataflow, inputs).outputs

@@ -16,7 +16,7 @@ from app.protocol.shapes import parse_shapes
 from engine.errors import InvalidInput, Refusal
 from engine.frontend.load import load_model
 from engine.options import CompileOptions, Partials, Precision, Recompute
-from engine.profile import sweep_batches
+from engine.profile import profile_model, sweep_batches
 from engine.runtime.compiled import CompiledModel
 from engine.runtime.requests import Shapes
 from engine.signature import DYNAMIC, Signature
@@ -67,7 +67,7 @@ def profile(
         shapes = parse_shapes(shape or [])
         compiled = CompiledModel(load_model(model), device, options)
         _require_shapes(compiled.model.signature, shapes, sweep)
-        found = sweep_batches(compiled, shapes) if sweep else compiled.profile(shapes)
+        found = (sweep_batches if sweep else profile_model)(compiled, shapes)
         if html:
             html.write_text(render_report(found, model.name), "utf-8")
     except (Refusal, DeviceError, OSError) as fault:

@@ -5,6 +5,7 @@ import logging
 import re
 import secrets
 import time
+import traceback
 from collections.abc import Awaitable, Callable, Mapping
 
 from starlette.requests import Request
@@ -13,7 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from app.errors import error_response
 from app.http.access import Access, Headers
-from app.logs import log, request_id
+from app.logs import bugs, log, request_id
 
 Shortcuts = Mapping[re.Pattern[str], Callable[[Request], Awaitable[Response]]]
 
@@ -71,7 +72,7 @@ class Gate:
             # The message may quote a tensor's values, so the log gets only the kind.
             response, fault = error_response(error), type(error).__name__
             if response.status_code == 500:
-                log.exception("internal error")
+                bugs.report("".join(traceback.format_exception(error)))
             await response(scope, receive, send_with_id)
 
         level = logging.DEBUG if is_routine and status < 400 else logging.INFO

@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from prometheus_client.core import Metric
+from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from app.logs import bugs
 from app.pool import DeviceStatus, ModelStats
 from app.pool.stats import BatchStats, FailureReason
 from app.repository.served import Served
@@ -55,6 +56,7 @@ class Metrics(Collector):
                 metric.add_sample(metric.name, labels, served.model.stats.failures[reason])
         yield metric
 
+        yield CounterMetricFamily("ipuserve_internal_errors", "Faults of our own", bugs.count)
         for name, type, help, of_device in _DEVICE_METRICS:
             metric = Metric(name, help, type)
             sample = f"{name}_total" if type == "counter" else name

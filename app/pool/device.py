@@ -9,6 +9,7 @@ from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from app.logs import bugs
 from app.pool import system
 from app.pool.channel import Phase, Progress
 from app.pool.messages import OUT_OF_MEMORY, Answer, Drop, Load, Task
@@ -172,7 +173,7 @@ class PoolDevice:
             self._listener.device_ready()
             return
         for bug in answer.bugs:
-            log.error("internal error", extra={"device": self.id, "traceback": bug})
+            bugs.report(bug, device=self.id)
         self._compiles += answer.compiles
         self._cache_hits += answer.cache_hits
         self._update_utilisation()

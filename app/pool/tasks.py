@@ -2,6 +2,7 @@
 
 import errno
 import gc
+import logging
 import time
 import traceback
 from typing import Any
@@ -22,15 +23,34 @@ from app.pool.messages import (
 from app.pool.settings import PoolSettings
 from engine.batching.ruling import Ruling
 from engine.batching.runner import Outcome, Runner
-from engine.errors import EngineError, InvalidModel, InvalidOption
+from engine.errors import EngineError, InternalError, InvalidModel, InvalidOption
 from engine.frontend.load import load_model
-from engine.profile import sweep_batches
-from engine.runtime.compiled import CompiledModel
+from engine.profile import profile_model, sweep_batches
+from engine.profile.graph import view_graph
+from engine.profile.refusal import explain, explaining_overflow
+from engine.runtime.compiled import CompiledModel, Overflow
 from engine.runtime.steps import step_signature
 from simulator.device import Device
 from simulator.ir.errors import DeviceError
 
+log = logging.getLogger("ipuserve.pool")
+
 COMPILES_PER_SWEEP = 256  # between full garbage collections
+
+
+class _Tracebacks(logging.Handler):
+    """The bugs that failed no request. They go to the server's log with the next answer."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.ERROR)
+        self._waiting: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._waiting.append(self.format(record))
+
+    def take(self) -> list[str]:
+        taken, self._waiting = self._waiting, []
+        return taken
 
 
 class Workbench:
@@ -41,13 +61,14 @@ class Workbench:
         self._progress = progress
         self._device = self._make_device()
         self._runners: dict[int, Runner] = {}
-        self._bugs: list[str] = []
+        self._bugs = _Tracebacks()
+        logging.getLogger("ipuserve").addHandler(self._bugs)
         self._unswept = 0  # compiles
         self._must_freeze = False
 
     def do(self, task: Task) -> Answer:
         """Running out of memory is the one fault that this lets through."""
-        before, self._bugs = self._counts(task), []
+        before = self._counts(task)
         try:
             value = self._perform(task)
         except Exception as fault:
@@ -58,7 +79,7 @@ class Workbench:
         self._unswept += compiles
         self._must_freeze |= compiles > 0
         hits = max(0, hits - compiles)  # the run that follows a compile is no hit
-        return Answer(value, compiles, hits, self._bugs)
+        return Answer(value, compiles, hits, self._bugs.take())
 
     def tidy(self) -> None:
         """Between jobs. Executables are frozen, or each collection would walk them all again."""
@@ -111,7 +132,8 @@ class Workbench:
         model = load_model(spec.path, limits=self._settings.limits, anchors=anchors)
         compiled = CompiledModel(model, self._device, spec.options)
         if model.signature.is_static:
-            compiled.prepare({})
+            with explaining_overflow(compiled):
+                compiled.prepare({})
         runner = Runner(
             compiled, self._announce, dataflow=dataflow, insists=spec.scheduling.insists
         )
@@ -129,10 +151,10 @@ class Workbench:
             device = self._make_device(**task.device)
             compiled = CompiledModel(compiled.model, device, task.options or compiled.options)
         if task.view == "graph":
-            return compiled.graph(task.shapes)
+            return view_graph(compiled, task.shapes)
         if task.view == "sweep":
             return sweep_batches(compiled, task.shapes)
-        return compiled.profile(task.shapes)
+        return profile_model(compiled, task.shapes)
 
     def _infer(self, task: Infer) -> Inferred:
         if self._progress.is_recalled:
@@ -141,15 +163,17 @@ class Workbench:
         if task.merge:
             try:
                 merged, ruling = runner.run_together(task.calls)
-                return Inferred(list(map(self._checked, merged)), ruling)
-            except Exception as fault:  # a bug of ours: let it fail only those that meet it alone
-                self._reportable(fault)
+                return Inferred([self._checked(runner, outcome) for outcome in merged], ruling)
+            except MemoryError:
+                raise
+            except Exception:  # a bug of ours: let it fail only those that meet it alone
+                log.exception("internal error")
         outcomes: list[Outcome] = []
         deadline = time.monotonic() + SLICE_SECONDS
         for index, call in enumerate(task.calls):
             self._progress.begin_call(index)
             try:
-                outcomes.append(self._checked(runner.run_alone(call)))
+                outcomes.append(self._checked(runner, runner.run_alone(call)))
             except Exception as fault:
                 outcomes.append(self._reportable(fault))
             if time.monotonic() > deadline:
@@ -169,11 +193,14 @@ class Workbench:
         except DeviceError as error:
             raise InvalidOption(str(error)) from error
 
-    def _checked(self, outcome: Outcome) -> Outcome:
+    def _checked(self, runner: Runner, outcome: Outcome) -> Outcome:
+        if isinstance(outcome, Overflow):
+            self._announce(compiling=True)
+            return explain(runner.compiled, outcome)
         return self._reportable(outcome) if isinstance(outcome, EngineError) else outcome
 
     def _reportable(self, fault: Exception) -> EngineError:
-        """The error that a caller may see. A bug's traceback is kept for the log."""
+        """The error that crosses to the server."""
         cause: BaseException | None = fault
         while cause:
             if isinstance(cause, MemoryError) or getattr(cause, "errno", None) == errno.ENOMEM:
@@ -181,5 +208,4 @@ class Workbench:
             cause = cause.__cause__
         if isinstance(fault, EngineError):
             return fault
-        self._bugs.append("".join(traceback.format_exception(fault)))
-        return EngineError(f"internal error on the device ({type(fault).__name__}); see the log")
+        return InternalError("".join(traceback.format_exception(fault)))

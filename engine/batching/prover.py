@@ -1,16 +1,19 @@
 """Proofs for one model, each made once."""
 
+import logging
 from collections.abc import Mapping
 
 from engine.batching.proof import PROVED, prove
 from engine.batching.ruling import Ruling
 from engine.batching.samples import has_open_first_axis
-from engine.frontend.faults import LOWERING_FAULTS
+from engine.errors import Refusal
 from engine.runtime.cache import Cache, Counters
 from engine.runtime.compiled import CompiledModel
 from engine.signature import DYNAMIC
 from simulator.ir.dtypes import Shape
 from simulator.ir.samples import LABEL_TYPE
+
+log = logging.getLogger("ipuserve.engine")
 
 SampleShapes = Mapping[str, Shape]  # of the inputs, without their first axis
 
@@ -58,8 +61,11 @@ class Prover:
                 for count in (1, samples)
             )
             return prove(solo, merged, samples)
-        except (*LOWERING_FAULTS, MemoryError) as fault:  # a refusal is one of these
+        except (Refusal, MemoryError) as fault:
             return Ruling(None, str(fault))
+        except Exception:  # nobody asked for these shapes, so a bug here must fail nobody
+            log.exception("internal error")
+            return Ruling(None, "the proof met an internal error, which is in the log")
 
 
 def with_samples(shapes: SampleShapes, samples: int) -> dict[str, Shape]:

@@ -1,18 +1,20 @@
-"""Turns whatever a malformed model trips over into a refusal."""
+"""The faults that a model or a request can cause. Any other is a bug of ours, and passes."""
 
-from engine.errors import EngineError, InvalidModel, LimitExceeded, Refusal
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-# Lowerings and kernels check what is worth a message of its own; the rest ends as one of these.
-LOWERING_FAULTS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
-FAULTS = (*LOWERING_FAULTS, MemoryError, RecursionError)
+from engine.errors import InvalidModel, LimitExceeded, Refusal
+from simulator.ir.errors import DeviceError
 
 
-def refusal(fault: Exception, doing: str, kind: type[Refusal] = InvalidModel) -> EngineError:
-    """What to raise in the place of one of `FAULTS`, met while `doing` something."""
-    if isinstance(fault, EngineError):
-        return type(fault)(*fault.args)
-    if isinstance(fault, MemoryError):
-        return LimitExceeded(f"the host ran out of memory while {doing}")
-    if isinstance(fault, RecursionError):
-        return LimitExceeded(f"something is nested too deeply, found while {doing}")
-    return kind(f"while {doing}: {fault}")
+@contextmanager
+def refusing(doing: str, kind: type[Refusal] = InvalidModel) -> Iterator[None]:
+    """Turn what the device refuses, and what the host has no room for, into a refusal."""
+    try:
+        yield
+    except DeviceError as fault:
+        raise kind(f"while {doing}: {fault}") from fault
+    except MemoryError as fault:
+        raise LimitExceeded(f"the host ran out of memory while {doing}") from fault
+    except RecursionError as fault:
+        raise LimitExceeded(f"something is nested too deeply, found while {doing}") from fault

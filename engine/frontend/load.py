@@ -12,7 +12,7 @@ from onnx import ModelProto, ValueInfoProto, helper
 
 import engine.frontend.ops  # noqa: F401  (registers the lowerings)
 from engine.errors import InvalidModel, InvalidOption
-from engine.frontend.faults import FAULTS, refusal
+from engine.frontend.faults import refusing
 from engine.frontend.inference import infer_types
 from engine.frontend.model import Graph, Model, OnnxNode, Symbol
 from engine.frontend.parse import parse_model
@@ -31,13 +31,11 @@ def load_model(
 ) -> Model:
     """`anchors`, if any, are the tensors that become the outputs."""
     try:
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), refusing("reading the model"):
             return _load(*_read(source), limits or Limits(), anchors)
     except OSError as fault:
         name = Path(fault.filename or "the model").name
         raise InvalidModel(f"{name!r} cannot be read: {fault.strerror}") from fault
-    except FAULTS as fault:
-        raise refusal(fault, "reading the model") from fault
 
 
 def guessed_forms(inputs: Sequence[Symbol], specs: Sequence[TensorSpec]) -> dict[Symbol, Form]:

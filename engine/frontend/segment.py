@@ -10,8 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from engine.errors import EngineError, InvalidModel
-from engine.frontend.faults import LOWERING_FAULTS
+from engine.errors import InvalidModel
 from engine.frontend.model import Graph, OnnxNode, Symbol
 from engine.frontend.parts import Part, split
 from engine.frontend.registry import Lowering
@@ -19,6 +18,7 @@ from engine.frontend.replay import record, replay, replay_key
 from engine.frontend.tensor import Tensor
 from engine.frontend.trace import Lowered, Rules, Trace
 from simulator.ir.constant import Constant
+from simulator.ir.errors import DeviceError
 from simulator.ir.program import Mark, Program, TensorType
 
 # What a segment is traced for: a tensor's type or its very values, the symbol of a sequence, or
@@ -140,9 +140,7 @@ class Scope:
             except NeedsValues as need:
                 self.pinned.update(s for s in node.reads if self.read(s) in need.tensors)
                 self._wait(node)
-            except EngineError:
-                raise
-            except LOWERING_FAULTS as fault:
+            except DeviceError as fault:
                 raise InvalidModel(f"{node.origin}: {fault}") from fault
 
     def _wait(self, node: OnnxNode) -> None:
@@ -195,7 +193,7 @@ class Scope:
     def _splice(self, node: OnnxNode, inline: Inline) -> None:
         graph = inline.graph
         if len(graph.inputs) != len(inline.arguments):
-            raise ValueError(f"its subgraph has {len(graph.inputs)} inputs that nothing supplies")
+            raise DeviceError(f"its subgraph has {len(graph.inputs)} inputs that nothing supplies")
         self.values.update(zip(graph.inputs, inline.arguments, strict=True))
         hand_over = [
             OnnxNode(node.origin, IDENTITY, (inner,), (outer,), {})
@@ -241,5 +239,5 @@ def paired(node: OnnxNode, results: Any) -> list[tuple[Symbol, Any]]:
     if not isinstance(results, tuple):
         results = (results,)
     if len(results) < len(node.outputs) and any(node.outputs[len(results) :]):
-        raise ValueError(f"it has {len(node.outputs)} outputs, but gives {len(results)}")
+        raise DeviceError(f"it has {len(node.outputs)} outputs, but gives {len(results)}")
     return [(symbol, x) for symbol, x in zip(node.outputs, results, strict=False) if symbol]

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from engine.datatypes import datatype_name
+from engine.runtime.compiled import CompiledModel
+from engine.runtime.requests import Shapes
 from simulator.ir.program import Program, Value
 
 
@@ -47,7 +49,13 @@ class _UniqueNames:
         return name
 
 
-def view_graph(
+def view_graph(model: CompiledModel, shapes: Shapes) -> GraphView:
+    executable = model.executable(shapes)
+    segment = executable.segment
+    return _view(segment.program, executable.output_names, complete=segment.is_last)
+
+
+def _view(
     program: Program, output_names: Sequence[str] = (), *, complete: bool = True
 ) -> GraphView:
     """`output_names` are the model's names for the program's outputs, where it has them."""
@@ -72,7 +80,7 @@ def view_graph(
             outputs=[names[value] for value in node.outputs],
             origin=[origin.name for origin in node.origins],
             recompute=node.mark == "recomputed",
-            bodies=[view_graph(body) for body in node.primitive.bodies],
+            bodies=[_view(body) for body in node.primitive.bodies],
         )
         for node in program.nodes
     ]

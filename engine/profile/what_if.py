@@ -1,23 +1,18 @@
 """Compiles a model for other batch sizes, options and devices. Nothing is run or cached."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from engine.compiler import compile_program
 from engine.errors import Refusal
 from engine.profile.records import Remedy, Sweep, SweepPoint
+from engine.runtime.compiled import CompiledModel
 from engine.runtime.requests import Shapes
 from engine.signature import DYNAMIC, Signature
 from simulator.chip.estimate import Estimate
 from simulator.chip.simulation import simulate
 from simulator.chip.target import MAX_IPUS, TARGETS
 from simulator.ir.program import Program
-
-if TYPE_CHECKING:
-    from engine.runtime.compiled import CompiledModel
 
 MAX_BATCH = 1 << 16
 

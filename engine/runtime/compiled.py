@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from engine.errors import InvalidInput, InvalidModel
-from engine.frontend.faults import FAULTS, refusal
+from engine.errors import DoesNotFit, InvalidInput, InvalidModel
+from engine.frontend.faults import refusing
 from engine.frontend.marks import marks_for
 from engine.frontend.model import Model, Symbol
 from engine.frontend.parts import Part
@@ -14,8 +14,6 @@ from engine.frontend.segment import Form, Segment, trace_segment
 from engine.frontend.trace import Rules
 from engine.options import CompileOptions
 from engine.plan.binder import KernelFault
-from engine.profile import Profile, check_fit, profile_model
-from engine.profile.graph import GraphView, view_graph
 from engine.runtime.cache import Cache, Counters
 from engine.runtime.executable import Executable, State, forms_of, owned
 from engine.runtime.requests import Shapes, checked_inputs, checked_shapes
@@ -37,6 +35,15 @@ class RunResult(NamedTuple):
     seconds: float
 
 
+class Overflow(DoesNotFit):
+    """The bare fact. Whoever shows it to a user adds the remedies, from `engine.profile`."""
+
+    def __init__(self, executable: Executable, shapes: Shapes | None) -> None:
+        super().__init__("the model does not fit on the device")
+        self.executable = executable
+        self.shapes = shapes  # None where they came from data
+
+
 class CompiledModel:
     def __init__(self, model: Model, device: Device, options: CompileOptions) -> None:
         self.model = model
@@ -51,47 +58,38 @@ class CompiledModel:
 
     def prepare(self, shapes: Shapes) -> None:
         executable = self.executable(shapes)
-        try:
-            self.device.in_turn(check_fit, self, executable.compiled, shapes)
+        if not self.admits(executable):
+            raise Overflow(executable, shapes)
+        with refusing("compiling the model"):
             self.device.in_turn(executable.plan.bind)
-        except FAULTS as fault:
-            raise refusal(fault, "compiling the model") from fault
 
     def run(self, inputs: Mapping[str, Any]) -> RunResult:
         try:
-            outputs, cycles = self.device.in_turn(self._run, inputs)
+            with refusing("running the model", InvalidInput):
+                outputs, cycles = self.device.in_turn(self._run, inputs)
         except KernelFault as fault:
             known = self.model.signature.inputs_by_name
             sources = " and ".join(f"input {name!r}" for name in fault.inputs if name in known)
             raise InvalidInput(f"{fault}; check {sources}" if sources else str(fault)) from fault
-        except FAULTS as fault:
-            raise refusal(fault, "running the model", InvalidInput) from fault
         return RunResult(outputs, cycles, cycles / self.device.target.clock_hz)
-
-    def graph(self, shapes: Shapes) -> GraphView:
-        executable = self.executable(shapes)
-        segment = executable.segment
-        return view_graph(segment.program, executable.output_names, complete=segment.is_last)
-
-    def profile(self, shapes: Shapes) -> Profile:
-        return profile_model(self, shapes)
 
     def executable(self, shapes: Shapes) -> Executable:
         """The first segment for these shapes. Nothing is run, and no activation is allocated."""
-        try:
+        with refusing("compiling the model"):
             return self.device.in_turn(self._first_segment, checked_shapes(self.model, shapes))
-        except FAULTS as fault:
-            raise refusal(fault, "compiling the model") from fault
 
     def trace(self, shapes: Shapes, *, fold_all: bool = False) -> Segment:
         """The first segment as it is traced, before any pass."""
         return self.device.in_turn(self._trace_first, checked_shapes(self.model, shapes), fold_all)
 
+    def admits(self, executable: Executable) -> bool:
+        return executable.compiled.estimate.fits or not self.options.enforce_memory
+
     def _run(self, inputs: Mapping[str, Any]) -> tuple[dict[str, Any], int]:
         state, executable = self._checked(inputs)
-        if not executable.compiled.estimate.fits:
+        if not self.admits(executable):
             shapes = {s.name: x.shape for s, x in state.items() if isinstance(x, np.ndarray)}
-            check_fit(self, executable.compiled, shapes if len(shapes) == len(state) else None)
+            raise Overflow(executable, shapes if len(shapes) == len(state) else None)
         if executable.output_names:
             outputs, cycles = executable.run(state)
             return dict(zip(executable.output_names, outputs, strict=True)), cycles
@@ -127,7 +125,8 @@ class CompiledModel:
             return Executable(segment, self.device, self.options)
 
         executable = self._later_segments.get((part, *forms.items()), compile)
-        check_fit(self, executable.compiled, None)
+        if not self.admits(executable):
+            raise Overflow(executable, None)
         return executable
 
     def _trace_first(self, forms: Forms, fold_all: bool) -> Segment:

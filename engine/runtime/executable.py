@@ -26,6 +26,7 @@ class Executable:
         self.compiled = compile_program(segment.program, device.target, options)
         self.segment = replace(segment, program=self.compiled.program)
         self.plan = Plan(self.compiled.program, device)
+        self.refusal = ""  # why it does not fit, once that has been put into words
         # Where the program's outputs are all there is to the segment, their names.
         is_plain = segment.is_last and all(isinstance(at, int) for at in segment.places.values())
         self.output_names = [symbol.name for symbol in segment.places] if is_plain else []

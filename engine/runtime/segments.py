@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from engine.errors import EngineError, InvalidInput
-from engine.frontend.faults import LOWERING_FAULTS
+from engine.errors import InvalidInput
 from engine.frontend.model import Graph, Symbol
 from engine.frontend.parts import Part
 from engine.frontend.segment import Form, HostCall, paired
 from engine.runtime.executable import Executable, State, fetch, forms_of, plain
 from simulator.ir.constant import Constant
+from simulator.ir.errors import DeviceError
 
 
 class SegmentedRun:
@@ -49,9 +49,7 @@ class SegmentedRun:
             arguments.insert(0, partial(self._subgraph, state))
         try:
             results = paired(call.node, call.function(*arguments))
-        except EngineError:
-            raise
-        except LOWERING_FAULTS as fault:
+        except DeviceError as fault:
             raise InvalidInput(f"{call.node.origin}: {fault}") from fault
         return {s: np.asarray(x) if isinstance(x, np.generic) else x for s, x in results}
 

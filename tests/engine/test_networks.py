@@ -1,5 +1,6 @@
 import pytest
 
+from engine.profile.graph import view_graph
 from tests.support.compiled import compiled
 from tests.support.models import assert_agrees, normal
 from tests.support.networks import cnn, tokens, transformer
@@ -30,7 +31,7 @@ def test_shapes_are_compiled_once_and_share_their_weights():
 
 
 def test_the_graph_names_each_tensor_once_and_says_where_nodes_came_from():
-    graph = compiled(cnn()).graph({"x": (1, 3, 32, 32)})
+    graph = view_graph(compiled(cnn()), {"x": (1, 3, 32, 32)})
     made = [tensor.name for tensor in graph.inputs + graph.constants]
     for node in graph.nodes:
         assert set(node.inputs) <= set(made)

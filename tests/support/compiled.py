@@ -3,6 +3,7 @@
 from engine import CompileOptions
 from engine.frontend.load import load_model
 from engine.limits import Limits
+from engine.profile.graph import view_graph
 from engine.runtime.compiled import CompiledModel
 from simulator import Device
 
@@ -13,4 +14,4 @@ def compiled(model, limits=None, **options):
 
 
 def step_names(model, shapes=None):
-    return [node.op for node in compiled(model).graph(shapes or {}).nodes]
+    return [node.op for node in view_graph(compiled(model), shapes or {}).nodes]

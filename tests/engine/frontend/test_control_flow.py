@@ -4,6 +4,7 @@ from onnx import helper
 
 from engine import InferenceSession
 from engine.errors import InvalidInput, InvalidModel, UnsupportedOperators
+from engine.profile.graph import view_graph
 from tests.support.compiled import compiled, step_names
 from tests.support.models import assert_agrees, normal, parse
 
@@ -37,7 +38,7 @@ def test_branches_of_one_shape_are_one_step(c):
     model = branches(
         "p = Add(x, x)  q = Mul(p, x)  a = Relu(q)", "b = MatMul(x, w)", w=normal(4, 4)
     )
-    [node] = compiled(model).graph({}).nodes
+    [node] = view_graph(compiled(model), {}).nodes
     assert (node.op, len(node.bodies[0].nodes)) == ("Branch", 1)  # passes work inside
     assert_agrees(model, {"x": X, "c": c})
 
@@ -181,7 +182,7 @@ def test_a_sequence_of_known_length_stays_on_the_device():
         one=1,
         back=-1,
     )
-    assert compiled(model).graph({}).complete
+    assert view_graph(compiled(model), {}).complete
     assert_agrees(model, {"x": X})
 
 

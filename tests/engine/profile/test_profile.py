@@ -9,7 +9,8 @@ from benchmarks import calibration
 from engine import CompileOptions
 from engine.errors import DoesNotFit, InvalidInput
 from engine.frontend.load import load_model
-from engine.profile import sweep_batches
+from engine.profile import profile_model, sweep_batches
+from engine.profile.refusal import explaining_overflow
 from engine.runtime.compiled import CompiledModel
 from simulator import Device
 from tests.support.hollow import hollow_bert
@@ -36,7 +37,7 @@ def perceptron(batch="N", layers=3):
 @pytest.mark.parametrize("ipus", [1, 2, 5])
 def test_a_profile_adds_up_and_is_plain_data(ipus):
     model = compiled(perceptron(), ipus)
-    profile = model.profile({"h0": (32, WIDTH)})
+    profile = profile_model(model, {"h0": (32, WIDTH)})
     memory = profile.memory
     assert profile.fits
     assert profile.cycles == sum(step.cycles for step in profile.steps)
@@ -57,15 +58,15 @@ def test_a_profile_adds_up_and_is_plain_data(ipus):
 @pytest.mark.parametrize("size", [0, 2])
 def test_programs_with_no_steps_or_no_elements_have_a_profile(body, size):
     model = compiled(parse(f"(float[N,N] x) => (float[N,N] y) {{ {body} }}"), ipus=2)
-    profile = model.profile({"x": (size, size)})
+    profile = profile_model(model, {"x": (size, size)})
     assert profile.fits
     assert profile.memory.peak_bytes >= profile.memory.peak_tile_bytes > 0
 
 
 def test_a_refusal_names_the_tile_the_step_the_tensors_and_remedies_that_work():
     model, inputs = compiled(perceptron(), tiles=2), {"h0": normal(240, WIDTH)}
-    profile = model.profile({"h0": (240, WIDTH)})
-    with pytest.raises(DoesNotFit) as refusal:
+    profile = profile_model(model, {"h0": (240, WIDTH)})
+    with pytest.raises(DoesNotFit) as refusal, explaining_overflow(model):
         model.run(inputs)
     step = profile.steps[profile.memory.peak_step]
     needed = f"{profile.memory.peak_tile_bytes:,} bytes"
@@ -84,7 +85,10 @@ def test_a_repeated_refusal_is_remembered():
     model = compiled(perceptron(), tiles=1)
     messages = []
     for _ in range(2):
-        with pytest.raises(DoesNotFit, match="Checked to fit") as refusal:
+        with (
+            pytest.raises(DoesNotFit, match="Checked to fit") as refusal,
+            explaining_overflow(model),
+        ):
             model.prepare({"h0": (8, WIDTH)})
         messages += refusal.value.args
     assert messages[0] is messages[1]
@@ -92,14 +96,16 @@ def test_a_repeated_refusal_is_remembered():
 
 def test_no_smaller_batch_is_offered_for_a_static_model_or_for_weights():
     for model, shapes in [(perceptron(8), {}), (perceptron(), {"h0": (8, WIDTH)})]:
-        remedies = compiled(model, tiles=1).profile(shapes).remedies
+        remedies = profile_model(compiled(model, tiles=1), shapes).remedies
         assert [r.change for r in remedies] == ["precision=fp16", "ipus=2", "tiles_per_ipu=1472"]
 
 
 def test_a_sweep_finds_the_largest_batch_that_fits():
     model = compiled(perceptron(), tiles=2)
     sweep = sweep_batches(model, {}).sweep
-    fits = [model.profile({"h0": (sweep.largest_batch + more, WIDTH)}).fits for more in (0, 1)]
+    fits = [
+        profile_model(model, {"h0": (sweep.largest_batch + more, WIDTH)}).fits for more in (0, 1)
+    ]
     assert fits == [True, False]
     assert sweep.limited_by_memory
     assert sweep_batches(compiled(perceptron(), tiles=1), {}).sweep.largest_batch == 0
@@ -118,7 +124,7 @@ def test_the_profile_assumes_the_costlier_branch_and_a_run_counts_the_one_taken(
             then_branch = cheap () => (float[64,64] a) { a = Neg(x) },
             else_branch = dear () => (float[64,64] b) { b = MatMul(x, x) }> }""")
     )
-    profile = model.profile({})
+    profile = profile_model(model, {})
     cheap, dear = (model.run({"c": np.array(c), "x": normal(64, 64)}).cycles for c in (True, False))
     assert cheap < dear == profile.cycles
     assert profile.assumptions == ["Branch 'If_y' is assumed to take its costlier branch."]
@@ -130,7 +136,7 @@ def test_a_run_counts_the_iterations_of_a_loop():
             body = step (int64 i, bool go, float[8,8] h) => (bool on, float[8,8] next) {
                 on = Identity(go) next = MatMul(h, x) }> }""")
     )
-    profile = model.profile({})
+    profile = profile_model(model, {})
     cycles = [model.run({"n": np.array(n), "x": normal(8, 8)}).cycles for n in (0, 1, 5)]
     assert cycles[2] - cycles[0] == 5 * (cycles[1] - cycles[0]) > 0
     assert profile.cycles == cycles[1]
@@ -139,7 +145,7 @@ def test_a_run_counts_the_iterations_of_a_loop():
 
 def test_a_profile_stops_at_a_shape_that_depends_on_data():
     text = "(float[8] x) => (int64[1,?] y) { a = Relu(x) b = NonZero(a) y = Neg(b) }"
-    profile = compiled(parse(text)).profile({})
+    profile = profile_model(compiled(parse(text)), {})
     assert not profile.complete
     assert "depends on data" in profile.assumptions[0]
 

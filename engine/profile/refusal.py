@@ -1,0 +1,58 @@
+"""Puts an overflow into words, with the remedies that were checked to end it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from engine.errors import DoesNotFit
+from engine.profile.describe import describe
+from engine.profile.records import Profile
+from engine.profile.what_if import find_remedies
+from engine.runtime.compiled import CompiledModel, Overflow
+from engine.runtime.requests import Shapes
+
+TENSORS_NAMED = 3
+
+
+@contextmanager
+def explaining_overflow(model: CompiledModel) -> Iterator[None]:
+    try:
+        yield
+    except Overflow as overflow:
+        raise explain(model, overflow) from None
+
+
+def explain(model: CompiledModel, overflow: Overflow) -> DoesNotFit:
+    """Checking remedies takes many compiles, so the executable keeps the words."""
+    executable = overflow.executable
+    if not executable.refusal:
+        profile = describe(executable.compiled, model.device.target, model.options)
+        executable.refusal = f"{_overflow(profile)} {_advice(model, overflow.shapes)}"
+    return DoesNotFit(executable.refusal)
+
+
+def _overflow(profile: Profile) -> str:
+    memory = profile.memory
+    when = ""
+    if memory.peak_step is not None:
+        step = profile.steps[memory.peak_step]
+        when = f" at step {memory.peak_step} ({step.op} {step.name!r})"
+    largest = ", ".join(
+        f"{tensor.name!r} ({tensor.datatype} {tensor.shape}, {tensor.bytes:,} bytes)"
+        for tensor in memory.largest_tensors[:TENSORS_NAMED]
+    )
+    return (
+        f"the model does not fit on {profile.ipus} x {profile.target} with "
+        f"{profile.tiles_per_ipu} tiles: tile {memory.peak_tile} of IPU {memory.peak_ipu} needs an "
+        f"estimated {memory.peak_tile_bytes:,} bytes{when}, but has {memory.tile_bytes:,}. "
+        f"The largest live tensors are {largest}."
+    )
+
+
+def _advice(model: CompiledModel, shapes: Shapes | None) -> str:
+    if shapes is None:
+        finding = "This step's shapes depend on data, so no remedy was checked."
+    elif remedies := find_remedies(model, shapes):
+        finding = f"Checked to fit: {'; or '.join(remedy.change for remedy in remedies)}."
+    else:
+        finding = "No remedy that was checked makes it fit."
+    return f"{finding} Set enforce_memory=false to run it anyway."
