@@ -5,7 +5,6 @@ import itertools
 import logging
 import math
 import time
-from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +17,7 @@ from app.pool.stats import ModelStats
 from engine.batching.execution import Tensors
 from engine.batching.ruling import Ruling
 from engine.batching.samples import count_samples, has_open_first_axis
+from engine.cache import Cache
 from engine.signature import Signature
 
 log = logging.getLogger("ipuserve.pool")
@@ -53,8 +53,8 @@ class PooledModel:
         self.request_seconds = math.inf  # of a device's time, lately
         self.can_spread = True  # false once a second device has failed to load it
         self._max_samples = 1 if max_batch == 1 else spec.scheduling.max_batch_size or max_batch
-        self._declined: set[Hashable] = set()
-        self._sightings: Counter[Hashable] = Counter()
+        self._declined = Cache[Ruling](MAX_KINDS)
+        self._sightings = Cache[int](MAX_KINDS)
 
     def __str__(self) -> str:
         return f"model {self.spec.name!r}"
@@ -86,9 +86,7 @@ class PooledModel:
     def learn(self, kind: Hashable, ruling: Ruling) -> None:
         """Take note of the proof for the shapes of real requests."""
         if not ruling.proved and not self.spec.scheduling.insists:
-            if len(self._declined) >= MAX_KINDS:
-                self._declined.clear()
-            self._declined.add(kind)
+            self._declined.put(kind, ruling)
         if ruling.proved != self.batching.proved:
             self._announce(ruling)
 
@@ -111,7 +109,7 @@ class PooledModel:
     def next_batch(self, devices: int) -> Batch | float:
         """The share of one of `devices` free devices, or the seconds for which to hold it back."""
         head, scheduling = self.queue.head, self.spec.scheduling
-        if head.kind is None or head.kind in self._declined:
+        if head.kind is None or self._declined.find(head.kind):
             fit_slice = 1 + int(SLICE_SECONDS / self.request_seconds)
             share = math.ceil(len(self.queue) / devices)
             return Batch(self.queue.first_calls(min(share, fit_slice)), merge=False)
@@ -136,10 +134,8 @@ class PooledModel:
         """A chance pair in a queue of many shapes repays its compile only if it keeps coming."""
         if not 1 < len(group) < min(4, len(self.queue) / 2):
             return False
-        if len(self._sightings) >= MAX_KINDS:
-            self._sightings.clear()
-        self._sightings[group[0].kind] += 1
-        return self._sightings[group[0].kind] < RARE_GROUP_PATIENCE
+        earlier = self._sightings.find(group[0].kind, 0)
+        return self._sightings.put(group[0].kind, earlier + 1) < RARE_GROUP_PATIENCE
 
 
 def _longest_prefix(group: list[Request], suits: Callable[[int], bool]) -> list[Request]:

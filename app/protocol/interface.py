@@ -5,10 +5,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from engine.cache import Cache
 from engine.datatypes import datatype_name
 from engine.errors import InvalidInput
 from engine.signature import DYNAMIC, Signature, TensorSpec
 from simulator.ir.dtypes import Array
+
+MAX_OUTLINES = 512  # that a model remembers
 
 
 class Reshape(NamedTuple):
@@ -39,7 +42,9 @@ class Interface:
     input_reshapes: Mapping[str, Reshape] = field(default_factory=dict)
     output_reshapes: Mapping[str, Reshape] = field(default_factory=dict)
     labels: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    known_outlines: dict[bytes, Any] = field(default_factory=dict, init=False, compare=False)
+    known_outlines: Cache[Any] = field(
+        default_factory=lambda: Cache(MAX_OUTLINES), init=False, compare=False
+    )
 
     @cached_property
     def outputs(self) -> Mapping[str, TensorSpec]:

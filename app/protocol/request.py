@@ -17,7 +17,7 @@ from simulator.ir.dtypes import STRING, Array
 
 LENGTH_HEADER = "Inference-Header-Content-Length"
 LENGTH_KEY = LENGTH_HEADER.lower().encode()
-MAX_OUTLINES, MAX_OUTLINE_BYTES = 512, 2048  # that a model remembers
+MAX_OUTLINE_BYTES = 2048  # of one that is remembered
 
 
 @dataclass(slots=True)
@@ -41,12 +41,10 @@ def decode_request(
     data = _take_data(document.get("inputs"))
     # Callers send few outlines, again and again, and checking one is most of a request's work.
     key = orjson.dumps(document)
-    if (outline := model.known_outlines.get(key)) is None:
+    if (outline := model.known_outlines.find(key)) is None:
         outline = read_outline(document, model, settings)
-        if len(model.known_outlines) >= MAX_OUTLINES:
-            model.known_outlines.clear()
         if len(key) <= MAX_OUTLINE_BYTES:
-            model.known_outlines[key] = outline
+            model.known_outlines.put(key, outline)
     return InferenceRequest(_fitted(_inputs(outline, data, body, json_bytes), model), outline, id)
 
 

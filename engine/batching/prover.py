@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from engine.batching.proof import PROVED, prove
 from engine.batching.ruling import Ruling
 from engine.batching.samples import has_open_first_axis
+from engine.cache import Cache
 from engine.errors import Refusal
-from engine.runtime.cache import Cache, Counters
 from engine.runtime.compiled import CompiledModel
 from engine.signature import DYNAMIC
 from simulator.ir.dtypes import Shape
@@ -26,7 +26,7 @@ KEPT_RULINGS = 4096
 class Prover:
     def __init__(self, compiled: CompiledModel) -> None:
         self._compiled = compiled
-        self._rulings = Cache[Ruling](KEPT_RULINGS, Counters())
+        self._rulings = Cache[Ruling](KEPT_RULINGS)
 
     def ruling(self, shapes: SampleShapes, samples: int) -> Ruling:
         """Whether a run of `samples` samples is that many runs of one sample."""

@@ -11,9 +11,9 @@ from engine.batching.proof import PROVED
 from engine.batching.prover import Prover, SampleShapes, with_samples
 from engine.batching.ruling import Ruling
 from engine.batching.samples import count_samples
+from engine.cache import Cache
 from engine.dataflow import DataFlow
 from engine.errors import EngineError, Refusal
-from engine.runtime.cache import Cache, Counters
 from engine.runtime.compiled import FIRST_SEGMENTS, CompiledModel, RunResult
 from engine.runtime.steps import run_step
 from simulator.ir.dtypes import Array, Shape
@@ -40,7 +40,7 @@ class Runner:
         self._announce = announce
         self._dataflow = dataflow
         self._insists = insists
-        self._fitting = Cache[bool](FIRST_SEGMENTS, Counters())
+        self._fitting = Cache[bool](FIRST_SEGMENTS)
 
     def run_alone(self, call: Call) -> Outcome:
         started = time.perf_counter_ns()
@@ -122,8 +122,7 @@ class Runner:
         def compile() -> bool:
             self._announce(True)
             self.compiled.model.signature.check_names(shapes)
-            estimate = self.compiled.executable(shapes).compiled.estimate
-            return estimate.fits or not self.compiled.options.enforce_memory
+            return self.compiled.admits(self.compiled.executable(shapes))
 
         return self._fitting.get(tuple(shapes.items()), compile)
 

@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto, ValueInfoProto, helper
 
 import engine.frontend.ops  # noqa: F401  (registers the lowerings)
+from engine.cache import Cache
 from engine.errors import InvalidModel, InvalidOption
 from engine.frontend.faults import refusing
 from engine.frontend.inference import infer_types
@@ -136,7 +137,7 @@ def _output_specs(
         specs = {s: spec or _spec(inferred.get(s.name)) for s, spec in specs.items()}
     if None in specs.values():
         types = tensor_types(
-            graph, guessed_forms(graph.inputs, list(inputs.values())), Rules(limits, {})
+            graph, guessed_forms(graph.inputs, list(inputs.values())), Rules(limits, Cache(0))
         )
         for symbol in [symbol for symbol, spec in specs.items() if spec is None]:
             if symbol not in types:

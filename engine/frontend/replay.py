@@ -12,8 +12,6 @@ from engine.frontend.trace import Trace
 from simulator.ir.constant import SMALL_BYTES, Constant
 from simulator.ir.program import Node, Value
 
-MOST_RECORDINGS = 8192
-
 
 class Recording(NamedTuple):
     inputs: tuple[Value | None, ...]
@@ -46,11 +44,10 @@ def record(
     if len(set(variables)) < len(variables) or not all(n.primitive.pure for n in nodes):
         return
     if all(type(result) is Tensor for result in results):
-        recordings, known = trace.rules.recordings, trace.foldable
-        if len(recordings) >= MOST_RECORDINGS:
-            recordings.clear()
+        known = trace.foldable
         foldable = {v: known[v] for node in nodes for v in node.outputs if v in known}
-        recordings[key] = Recording(inputs, nodes, foldable, [x.value for x in results])
+        recording = Recording(inputs, nodes, foldable, [x.value for x in results])
+        trace.rules.recordings.put(key, recording)
 
 
 def replay(trace: Trace, recording: Recording, arguments: Sequence[Any]) -> list[Tensor]:

@@ -153,7 +153,7 @@ class Scope:
         arguments = [self.read(symbol) for symbol in node.inputs]
         key = node.kind and replay_key(trace, node.kind, arguments)
         results: Sequence[Lowered]
-        if recording := trace.rules.recordings.get(key):
+        if recording := trace.rules.recordings.find(key):
             results = replay(trace, recording, arguments)
         else:
             start, given = len(trace.nodes), self._call(node, list(arguments))

@@ -1,8 +1,9 @@
 """Records primitives into a program, and folds those whose inputs are constants."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from engine.cache import Cache
 from engine.frontend.model import OnnxNode, Symbol
 from engine.frontend.tensor import Tensor
 from engine.limits import Limits
@@ -20,7 +21,7 @@ class Rules(NamedTuple):
     """How a model is traced."""
 
     limits: Limits
-    recordings: dict[Hashable, Any]  # see `replay`
+    recordings: Cache[Any]  # see `replay`
     mark_of: Callable[[OnnxNode], Mark] = lambda node: node.mark
     fold_all: bool = False  # even a broadcast of a constant is a constant
 

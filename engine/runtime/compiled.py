@@ -1,10 +1,12 @@
 """A model on a device: compiles it for each set of shapes that it meets, and runs it."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from engine.cache import Cache
 from engine.errors import DoesNotFit, InvalidInput, InvalidModel
 from engine.frontend.faults import refusing
 from engine.frontend.marks import marks_for
@@ -14,7 +16,6 @@ from engine.frontend.segment import Form, Segment, trace_segment
 from engine.frontend.trace import Rules
 from engine.options import CompileOptions
 from engine.plan.binder import KernelFault
-from engine.runtime.cache import Cache, Counters
 from engine.runtime.executable import Executable, State, forms_of, owned
 from engine.runtime.requests import Shapes, checked_inputs, checked_shapes
 from engine.runtime.segments import SegmentedRun
@@ -25,8 +26,15 @@ from simulator.ir.program import TensorType
 # never come again, cannot push out the shapes that callers send. They are much smaller.
 FIRST_SEGMENTS = 512
 LATER_SEGMENTS = 1024
+RECORDINGS = 8192
 
 Forms = Mapping[Symbol, Form]
+
+
+@dataclass
+class Counters:
+    compiles: int = 0
+    cache_hits: int = 0
 
 
 class RunResult(NamedTuple):
@@ -52,9 +60,9 @@ class CompiledModel:
         self.counters = Counters()
         self._whole = Part.whole(model.graph)
         self._marks = marks_for(model, options.recompute)
-        self._recordings: dict[Hashable, Any] = {}
-        self._first_segments = Cache[Executable](FIRST_SEGMENTS, self.counters)
-        self._later_segments = Cache[Executable](LATER_SEGMENTS, self.counters)
+        self._recordings = Cache[Any](RECORDINGS)
+        self._first_segments = Cache[Executable](FIRST_SEGMENTS)
+        self._later_segments = Cache[Executable](LATER_SEGMENTS)
 
     def prepare(self, shapes: Shapes) -> None:
         executable = self.executable(shapes)
@@ -106,12 +114,14 @@ class CompiledModel:
                 state[symbol] = x
                 key.append((symbol, (x.shape, x.dtype)))
         if len(key) == len(inputs) and (executable := self._first_segments.find(tuple(key))):
+            self.counters.cache_hits += 1
             return state, executable
         state = checked_inputs(self.model, inputs)
         return state, self._first_segment(forms_of(state))
 
     def _first_segment(self, forms: Forms) -> Executable:
-        return self._first_segments.get(
+        return self._cached(
+            self._first_segments,
             tuple(forms.items()),
             lambda: Executable(self._trace_first(forms, False), self.device, self.options),
         )
@@ -124,9 +134,19 @@ class CompiledModel:
                 raise InvalidInput(f"the model cannot run on these inputs: {fault}") from fault
             return Executable(segment, self.device, self.options)
 
-        executable = self._later_segments.get((part, *forms.items()), compile)
+        executable = self._cached(self._later_segments, (part, *forms.items()), compile)
         if not self.admits(executable):
             raise Overflow(executable, None)
+        return executable
+
+    def _cached(
+        self, cache: Cache[Executable], key: Hashable, compile: Callable[[], Executable]
+    ) -> Executable:
+        if executable := cache.find(key):
+            self.counters.cache_hits += 1
+            return executable
+        executable = cache.put(key, compile())
+        self.counters.compiles += 1
         return executable
 
     def _trace_first(self, forms: Forms, fold_all: bool) -> Segment:

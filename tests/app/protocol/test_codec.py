@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from app.protocol.compression import preferred_coding
-from app.protocol.interface import Interface
-from app.protocol.request import MAX_OUTLINE_BYTES, MAX_OUTLINES, decode_request
+from app.protocol.interface import MAX_OUTLINES, Interface
+from app.protocol.request import MAX_OUTLINE_BYTES, decode_request
 from app.protocol.response import top_classes
 from app.protocol.shapes import parse_shapes
 from app.protocol.tensors import to_json
@@ -254,4 +254,4 @@ def test_few_outlines_are_remembered():
         decode(body([1], parameters={"timeout": timeout}), to=known)
     decode(body([1], parameters={"note": "x" * MAX_OUTLINE_BYTES}), to=known)
     assert len(known.known_outlines) <= MAX_OUTLINES
-    assert all(len(key) <= MAX_OUTLINE_BYTES for key in known.known_outlines)
+    assert all(len(key) <= MAX_OUTLINE_BYTES for key in known.known_outlines._items)
