@@ -4,6 +4,9 @@ import json
 import logging
 from contextvars import ContextVar
 from datetime import UTC, datetime
+from traceback import format_exception
+
+from engine.errors import InternalError
 
 log = logging.getLogger("ipuserve")
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
@@ -17,8 +20,10 @@ class Bugs:
     def __init__(self) -> None:
         self.count = 0
 
-    def report(self, traceback: str, **fields: object) -> None:
+    def report(self, fault: BaseException, **fields: object) -> None:
         self.count += 1
+        from_worker = isinstance(fault, InternalError)
+        traceback = fault.args[0] if from_worker else "".join(format_exception(fault))
         log.error("internal error", extra={**fields, "traceback": traceback})
 
 

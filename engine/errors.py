@@ -67,4 +67,7 @@ class DeviceLost(Unavailable):
 
 
 class InternalError(EngineError):
-    """A fault that nobody foresaw, met in a worker. The message is its traceback, for the log."""
+    """A fault that nobody foresaw, met in a worker. Its argument is the traceback, for the log."""
+
+    def __str__(self) -> str:
+        return "internal error; the server's log has the details"

@@ -5,7 +5,6 @@ import logging
 import re
 import secrets
 import time
-import traceback
 from collections.abc import Awaitable, Callable, Mapping
 
 from starlette.requests import Request
@@ -72,7 +71,7 @@ class Gate:
             # The message may quote a tensor's values, so the log gets only the kind.
             response, fault = error_response(error), type(error).__name__
             if response.status_code == 500:
-                bugs.report("".join(traceback.format_exception(error)))
+                bugs.report(error)
             await response(scope, receive, send_with_id)
 
         level = logging.DEBUG if is_routine and status < 400 else logging.INFO

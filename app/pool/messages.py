@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from app.pool.settings import ModelSpec
 from engine.batching.execution import Call, Execution
 from engine.batching.ruling import Ruling
-from engine.errors import EngineError
+from engine.errors import EngineError, InternalError
 from engine.options import CompileOptions
 from engine.signature import Signature
 
@@ -82,4 +82,4 @@ class Answer(NamedTuple):
     value: Any
     compiles: int = 0
     cache_hits: int = 0
-    bugs: Sequence[str] = ()  # tracebacks, for the log alone
+    bugs: Sequence[InternalError] = ()  # that failed no request

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterable
 from typing import Any, NamedTuple, cast
 
+from app.logs import bugs
 from app.pool.channel import MAX_JOBS
 from app.pool.device import Job, PoolDevice, log
 from app.pool.messages import Description, Infer, Inferred, Inspect, Load
@@ -17,7 +18,7 @@ from app.pool.queue import Request
 from app.pool.settings import PoolSettings
 from app.pool.stats import FailureReason
 from engine.batching.execution import Call, Execution, Tensors
-from engine.errors import DeviceLost, EngineError, Refusal, TimedOut
+from engine.errors import DeviceLost, EngineError, InternalError, Refusal, TimedOut
 
 SHORT_JOB_SECONDS = 0.025  # another job may be sent behind one that is expected to be this short
 TICK_SECONDS = 0.05
@@ -229,6 +230,8 @@ class Scheduler:
     def _load_failed(self, model: PooledModel, error: EngineError) -> None:
         if self._is_resident(model):
             model.can_spread = False
+            if isinstance(error, InternalError):
+                bugs.report(error, **model.labels)
             log.warning("no further device can load", extra={**model.labels, "reason": str(error)})
         else:
             self._fail_all(model, list(model.queue), error)

@@ -43,12 +43,12 @@ class _Tracebacks(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__(logging.ERROR)
-        self._waiting: list[str] = []
+        self._waiting: list[InternalError] = []
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._waiting.append(self.format(record))
+        self._waiting.append(InternalError(self.format(record)))
 
-    def take(self) -> list[str]:
+    def take(self) -> list[InternalError]:
         taken, self._waiting = self._waiting, []
         return taken
 

@@ -170,7 +170,7 @@ class _Walk:
                 return one.primitive == many.primitive
 
     def _gathers_along_batch(self, node: Node) -> bool:
-        """Exporters index a flattened mask so, with constant indices that differ for each sample."""
+        """Exporters index a flattened mask so, with constant indices that differ by sample."""
         return (
             isinstance(node.primitive, Gather)
             and node.inputs[1].constant is not None
