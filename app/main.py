@@ -72,7 +72,7 @@ def create_app(settings: Settings) -> FastAPI:
         dependencies=[Depends(HTTPBearer(auto_error=False))],
         exception_handlers=dict.fromkeys((HTTPException, RequestValidationError), _answer_fault),
     )
-    app.add_middleware(Gate, access=access, shortcuts=inference.SHORTCUTS)
+    app.add_middleware(Gate, access=access)
     for router in ROUTERS:
         app.include_router(router)
     for prefix, parameters in MODEL_PREFIXES.items():

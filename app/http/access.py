@@ -1,6 +1,7 @@
 """Who may call: keys, and the checks that keep a web page from driving a local server."""
 
 import hmac
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
@@ -12,6 +13,8 @@ from app.errors import Forbidden, Unauthorized
 from app.settings import Settings
 
 Headers = Mapping[bytes, bytes]
+
+_NEEDS_KEY = re.compile(r"/v2(?!/health/)|/metrics")
 
 
 class Keys:
@@ -51,6 +54,12 @@ class Access:
         names = settings.allowed_hosts.replace(",", " ").split()
         self._allowed = {_hostname(name.encode()) for name in names}
         self._checks_host = on_loopback or bool(names)
+
+    def check(self, path: str, headers: Headers) -> None:
+        """What every request must pass, whichever way it comes in."""
+        self.check_source(headers)
+        if _NEEDS_KEY.match(path):
+            self.check_reader(headers)
 
     def check_source(self, headers: Headers) -> None:
         """Host defeats DNS rebinding, and Origin defeats a form or a script on another site."""

@@ -27,15 +27,23 @@ class Bodies:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.buffered_bytes = 0
+        self._buffered_bytes = 0
         self.stalls = Alarms(settings.read_timeout)
         self.patience = Alarms(PATIENCE_SECONDS)
 
-    def has_room(self, size: int) -> bool:
-        """For an inference's body."""
-        settings = self.settings
-        room = min(settings.max_request_bytes, settings.max_buffered_bytes - self.buffered_bytes)
-        return size <= room
+    def check_size(self, size: int, setting: str = "max_request_bytes") -> None:
+        if size > getattr(self.settings, setting):
+            subject = f"the body, of {size:,} bytes or more,"
+            raise TooLarge(self.settings.over_limit(setting, subject))
+
+    def hold(self, size: int) -> None:
+        if self._buffered_bytes + size > self.settings.max_buffered_bytes:
+            subject = "the size of the requests in progress"
+            raise Overloaded(self.settings.over_limit("max_buffered_bytes", subject))
+        self._buffered_bytes += size
+
+    def release(self, size: int) -> None:
+        self._buffered_bytes -= size
 
     def open(self, request: Request, setting: str = "max_request_bytes") -> "Body":
         return Body(self, request, setting)
@@ -59,7 +67,6 @@ class Body:
     def __init__(self, bodies: Bodies, request: Request, setting: str) -> None:
         self.headers: dict[bytes, bytes] = dict(request.scope["headers"])
         self._bodies, self._receive, self._setting = bodies, request.receive, setting
-        self._limit: int = getattr(bodies.settings, setting)
         self._received_bytes = self._held_bytes = 0
         self._has_more = True
         encoding = self.headers.get(b"content-encoding", b"").lower()
@@ -70,7 +77,7 @@ class Body:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._bodies.buffered_bytes -= self._held_bytes
+        self._bodies.release(self._held_bytes)
 
     async def read(self) -> bytes:
         if self._encoding:
@@ -131,18 +138,12 @@ class Body:
         return chunk
 
     def _hold(self, chunk: bytes) -> bytes:
-        bodies = self._bodies
+        self._bodies.hold(len(chunk))
         self._held_bytes += len(chunk)
-        bodies.buffered_bytes += len(chunk)
-        if bodies.buffered_bytes > bodies.settings.max_buffered_bytes:
-            subject = "the size of the requests in progress"
-            raise Overloaded(bodies.settings.over_limit("max_buffered_bytes", subject))
         return chunk
 
     def _check(self, size: int) -> None:
-        if size > self._limit:
-            subject = f"the body, of {size:,} bytes or more,"
-            raise TooLarge(self._bodies.settings.over_limit(self._setting, subject))
+        self._bodies.check_size(size, self._setting)
 
 
 class _Inflater:

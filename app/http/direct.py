@@ -1,12 +1,13 @@
 """Answers small inferences straight from their connection.
 
 The tasks and messages of ASGI cost more than such a request does, so a connection keeps its bytes
-back from uvicorn and serves it by callbacks. If anything unusual happens, at any stage, it hands
+back from uvicorn and serves it by callbacks. If anything unusual happens, at any point, it hands
 those bytes over after all. So the app has the only code for refusals, logs and large bodies.
 """
 
 import asyncio
 import logging
+import re
 from functools import lru_cache
 from typing import Any
 
@@ -15,7 +16,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from app.http.gate import choose_id
 from app.http.routes.dependencies import Services
-from app.http.routes.inference import INFER_PATH, SUBMITTED, Submitted, encode, is_small, submit
+from app.http.routes.inference import SUBMITTED, Submitted, encode, is_small, submit
 from app.logs import log
 from app.pool import Reply
 from app.protocol.request import LENGTH_KEY, decode_request
@@ -23,6 +24,7 @@ from engine.errors import EngineError
 
 MAX_HEAD_BYTES, MAX_BODY_BYTES = 4 << 10, 64 << 10
 END_OF_HEAD = b"\r\n\r\n"
+INFER_PATH = re.compile(r"/v2/models/([\w.-]+)(?:/versions/(\d+))?/infer")
 UNUSUAL_HEADERS = frozenset({b"content-encoding", b"expect", b"transfer-encoding", b"upgrade"})
 
 
@@ -34,7 +36,7 @@ class Head:
         self.headers: dict[bytes, bytes] = {}
         self.model: tuple[str, ...] | None = None  # its name and version
         self.body_bytes = 0
-        self._path = b""
+        self.path = ""
         self._parser = httptools.HttpRequestParser(self)
         try:
             self._parser.feed_data(text)
@@ -43,7 +45,7 @@ class Head:
         del self._parser
 
     def on_url(self, url: bytes) -> None:
-        self._path += url
+        self.path += url.decode("ascii")
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self.headers[name.lower()] = value.rstrip(b" \t")
@@ -55,7 +57,7 @@ class Head:
             and self._parser.should_keep_alive()
             and 0 < self.body_bytes <= MAX_BODY_BYTES
             and UNUSUAL_HEADERS.isdisjoint(self.headers)
-            and (path := INFER_PATH.fullmatch(self._path.decode("ascii")))
+            and (path := INFER_PATH.fullmatch(self.path))
         ):
             self.model = path.groups()
 
@@ -89,7 +91,7 @@ class DirectConnection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self._submitted:
-            self._submitted[2].cancel()
+            self._submitted.future.cancel()
         self._hand_over()
         super().connection_lost(exc)
 
@@ -140,13 +142,13 @@ class DirectConnection(HttpToolsProtocol):
         app, head = self._services, self._head
         name, version = head.model or ()
         try:
-            app.access.check_source(head.headers)
-            app.access.check_reader(head.headers)
-            entry = app.registry.current(name)
-            if entry is None or not app.bodies.has_room(head.body_bytes):
+            app.access.check(head.path, head.headers)
+            app.bodies.check_size(head.body_bytes)
+            if (entry := app.registry.current(name)) is None:
                 return self._hand_over()
             served, length = entry.find(version), head.headers.get(LENGTH_KEY)
             call = decode_request(data[head.size :], length, served.interface, app.settings)
+            app.bodies.hold(head.body_bytes)
         except Exception:  # nothing has been done yet, and the app will meet the same fault
             return self._hand_over()
         try:
@@ -154,17 +156,16 @@ class DirectConnection(HttpToolsProtocol):
         except EngineError as error:
             future = self.loop.create_future()
             future.set_exception(error)
-        app.bodies.buffered_bytes += head.body_bytes
-        self._submitted = served, call, future
+        self._submitted = Submitted(served, call, future)
         return future.add_done_callback(self._finish)
 
     def _release(self) -> None:
-        self._services.bodies.buffered_bytes -= self._head.body_bytes
+        self._services.bodies.release(self._head.body_bytes)
         self._submitted = None
 
     def _finish(self, future: asyncio.Future[Reply]) -> None:
         has_failed = future.cancelled() or future.exception()
-        if not self._submitted or self._submitted[2] is not future:
+        if not self._submitted or self._submitted.future is not future:
             return None
         if has_failed or self.flow.write_paused or not is_small(future.result()):
             return self._hand_over()

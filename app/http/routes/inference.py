@@ -1,14 +1,13 @@
-"""Inference. The gate calls `infer` directly, and its route is what /docs shows."""
+"""Inference: decode, submit, encode. `app.http.direct` takes the same steps without ASGI."""
 
 import asyncio
-import re
 from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import NamedTuple
 
 from fastapi import APIRouter, Request, Response
 
 from app.http.access import Headers
-from app.http.gate import Shortcuts
 from app.http.routes.dependencies import Services, services
 from app.pool import Reply
 from app.protocol import schemas
@@ -22,10 +21,13 @@ from engine.errors import Refusal
 router = APIRouter(tags=["inference"])
 
 THREAD_BYTES = 1 << 20  # from here on, coding leaves the event loop
-INFER_PATH = re.compile(r"/v2/models/(?P<name>[\w.-]+)(?:/versions/(?P<version>\d+))?/infer")
 SUBMITTED = "ipuserve.submitted"  # the scope's key for a request that its connection began
 
-Submitted = tuple[Served, InferenceRequest, asyncio.Future[Reply]]
+
+class Submitted(NamedTuple):
+    served: Served
+    call: InferenceRequest
+    future: asyncio.Future[Reply]
 
 
 @router.post(
@@ -98,6 +100,3 @@ def encode(
     if accepted and len(body) <= MAX_COMPRESSED_REPLY and (coding := preferred_coding(accepted)):
         return compress(body, coding), [*headers, (b"content-encoding", coding.encode())]
     return body, headers
-
-
-SHORTCUTS: Shortcuts = {INFER_PATH: infer}
