@@ -1,6 +1,7 @@
 """Every setting of the server. Each field is a flag of `serve` and an environment variable."""
 
 from dataclasses import fields
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -8,7 +9,7 @@ from pydantic import Field, FilePath
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from app.pool import PoolSettings
-from engine.limits import Limits
+from engine.limits import Limits, over_limit
 from simulator.chip.target import TARGETS
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -34,7 +35,7 @@ class Settings(BaseSettings):
     target: str = Field(default=_POOL.target, description=f"The chip: {', '.join(TARGETS)}.")
     ipus: int = _positive(_POOL.ipus, "Chips in each device.")
     tiles_per_ipu: int | None = _positive(None, "Tiles of each chip. Default: all.")
-    max_batch: int = _positive(_POOL.max_batch, "Rows in a merged batch; 1 turns merging off.")
+    max_batch: int = _positive(_POOL.max_batch, "Samples in one run; 1 turns merging off.")
 
     api_key: str | None = Field(
         default=None,
@@ -86,16 +87,15 @@ class Settings(BaseSettings):
     max_tensor_bytes: int = _positive(Limits.max_tensor_bytes, "Any one tensor.")
     max_folded_bytes: int = _positive(Limits.max_folded_bytes, "Constants made while compiling.")
 
-    def for_pool(self) -> PoolSettings:
-        def shared_with(kind: type[Any]) -> dict[str, Any]:
-            return self.model_dump(include={field.name for field in fields(kind)})
+    @cached_property
+    def limits(self) -> Limits:
+        return Limits(**self._shared_with(Limits))
 
-        return PoolSettings(**shared_with(PoolSettings), limits=Limits(**shared_with(Limits)))
+    def for_pool(self) -> PoolSettings:
+        return PoolSettings(**self._shared_with(PoolSettings), limits=self.limits)
 
     def over_limit(self, setting: str, subject: str) -> str:
-        """The message of a refusal, which names the flag that would lift it."""
-        return f"{subject} is over the limit of {getattr(self, setting):,} ({flag(setting)})"
+        return over_limit(f"{subject} is", getattr(self, setting), setting)
 
-
-def flag(setting: str) -> str:
-    return "--" + setting.replace("_", "-")
+    def _shared_with(self, kind: type[Any]) -> dict[str, Any]:
+        return self.model_dump(include={field.name for field in fields(kind)})

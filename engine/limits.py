@@ -5,6 +5,17 @@ from dataclasses import dataclass
 from engine.errors import LimitExceeded
 from simulator.ir.program import TensorType
 
+NUMPY_RANK = 64
+
+
+def flag(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
+def over_limit(subject: str, limit: int, setting: str) -> str:
+    """The message of a refusal, which names the flag that would lift it."""
+    return f"{subject} over the limit of {limit:,} ({flag(setting)})"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
@@ -20,13 +31,14 @@ class Limits:
         """Refuse an `amount` over the setting. `subject` says what was counted."""
         limit: int = getattr(self, setting)
         if amount > limit:
-            flag = "--" + setting.replace("_", "-")
-            raise LimitExceeded(f"{subject} is {amount:,}, over the limit of {limit:,} ({flag})")
+            raise LimitExceeded(over_limit(f"{subject} is {amount:,},", limit, setting))
 
     def check_tensor(self, type: TensorType, name: str) -> None:
         shape, dtype = type
         if len(shape) > self.max_tensor_rank:
             self.check("max_tensor_rank", len(shape), f"the rank of {name!r}")
+        if len(shape) > NUMPY_RANK:
+            raise LimitExceeded(f"{name!r} has {len(shape)} axes, but numpy allows {NUMPY_RANK}")
         nbytes = dtype.itemsize
         for extent in shape:
             nbytes *= extent or 1  # an empty tensor's other extents must be sane too

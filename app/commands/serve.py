@@ -22,8 +22,8 @@ from app.main import create_app
 from app.protocol.schemas import EXAMPLE_REQUEST
 from app.repository import example
 from app.repository.store import Store
-from app.settings import Settings, flag
-from simulator.chip.target import find_target
+from app.settings import Settings
+from engine.limits import flag
 from simulator.ir.errors import DeviceError
 
 BACKLOG = 2048
@@ -104,7 +104,7 @@ class _Server(uvicorn.Server):
 def _read_settings(flags: dict[str, Any]) -> Settings:
     try:
         settings = Settings(**flags)
-        find_target(settings.target, settings.ipus, settings.tiles_per_ipu)
+        settings.for_pool()
     except ValidationError as error:
         _fail("; ".join(f"{flag(str(f['loc'][0]))}: {f['msg']}" for f in error.errors()))
     except DeviceError as error:

@@ -13,10 +13,8 @@ from app.pool.scheduler import Reply, Scheduler
 from app.pool.settings import ModelSpec, PoolSettings
 from app.pool.stats import DeviceStatus
 from engine.batching.execution import Call, Tensors
-from engine.errors import DeviceLost, InvalidModel, InvalidOption, Overloaded
+from engine.errors import DeviceLost, InvalidModel, Overloaded
 from engine.options import CompileOptions
-from simulator.chip.target import find_target
-from simulator.ir.errors import DeviceError
 
 if TYPE_CHECKING:
     from engine.profile import Profile
@@ -31,10 +29,6 @@ class Pool:
     _scheduler: Scheduler
 
     def __init__(self, settings: PoolSettings) -> None:
-        try:
-            find_target(settings.target, settings.ipus, settings.tiles_per_ipu)
-        except DeviceError as error:
-            raise InvalidOption(str(error)) from error
         self.settings = settings
         self.ready = False  # whether it takes work
         self._models: set[PooledModel] = set()

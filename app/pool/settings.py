@@ -8,6 +8,7 @@ from app.pool import system
 from engine.dataflow import DataFlow
 from engine.limits import Limits
 from engine.options import CompileOptions
+from simulator.chip.target import find_target
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +27,9 @@ class PoolSettings:
     worker_memory_bytes: int | None = None  # None: all that the host or container has
     resident_bytes: int | None = None  # of weights on each device. None: a share of the memory
     limits: Limits = field(default_factory=Limits)
+
+    def __post_init__(self) -> None:
+        find_target(self.target, self.ipus, self.tiles_per_ipu)
 
     @property
     def device_count(self) -> int:

@@ -9,11 +9,11 @@ from app.protocol.interface import Interface
 from app.protocol.tensors import is_whole
 from app.settings import Settings
 from engine.datatypes import datatype_name
-from engine.errors import InvalidInput, LimitExceeded
+from engine.errors import InvalidInput
 from engine.signature import TensorSpec
+from simulator.ir.program import TensorType
 
 _KINDS = {str: "a string", bool: "true or false", list: "a list", dict: "an object"}
-_MAX_RANK = 64  # numpy's
 
 
 class Given(NamedTuple):
@@ -111,21 +111,13 @@ def _tensor_parameters(entry: dict[str, Any], owner: str) -> dict[str, Any]:
 
 def checked_shape(spec: TensorSpec, given: list[Any], settings: Settings) -> tuple[int, ...]:
     """Bounded before anything is allocated. `[]` and `[1]` stand for each other."""
-    if len(given) > min(settings.max_tensor_rank, _MAX_RANK):
-        subject = f"the rank of input {spec.name!r}, {len(given):,},"
-        raise LimitExceeded(settings.over_limit("max_tensor_rank", subject))
-    size_bytes = spec.dtype.itemsize
-    for size in given:
-        if not is_whole(size) or size < 0:
-            raise InvalidInput(
-                f"the shape of input {spec.name!r} must be its real sizes, as integers from 0, "
-                f"got {quote(given)}"
-            )
-        size_bytes *= size or 1  # an empty axis must not hide an absurd one
-    if size_bytes > settings.max_tensor_bytes:
-        subject = f"the size in bytes of input {spec.name!r}, of shape {given},"
-        raise LimitExceeded(settings.over_limit("max_tensor_bytes", subject))
+    if not all(is_whole(size) and size >= 0 for size in given):
+        raise InvalidInput(
+            f"the shape of input {spec.name!r} must be its real sizes, as integers from 0, "
+            f"got {quote(given)}"
+        )
     shape = tuple(map(int, given))
+    settings.limits.check_tensor(TensorType(shape, spec.dtype), spec.name)
     if shape != spec.shape:
         if spec.shape in ((), (1,)) and shape in ((), (1,)):
             return spec.shape
