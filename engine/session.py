@@ -9,8 +9,8 @@ from engine.options import CompileOptions
 from engine.profile import Profile, profile_model
 from engine.profile.refusal import explaining_overflow
 from engine.runtime.compiled import CompiledModel
-from engine.runtime.requests import Shapes
 from engine.runtime.steps import run_step, step_signature
+from engine.signature import Shapes
 from simulator.device import Device
 
 

@@ -11,6 +11,8 @@ from engine.errors import InvalidInput
 
 DYNAMIC = -1
 
+Shapes = Mapping[str, Sequence[int]]
+
 
 @dataclass(frozen=True)
 class TensorSpec:
@@ -26,6 +28,11 @@ class TensorSpec:
     @property
     def is_static(self) -> bool:
         return self.shape is not None and DYNAMIC not in self.shape
+
+    @property
+    def has_batch_axis(self) -> bool:
+        """The batch is the first axis, if that is open. An undeclared rank leaves it open."""
+        return self.is_tensor and (self.shape is None or self.shape[:1] == (DYNAMIC,))
 
     def check_shape(self, shape: Sequence[int]) -> None:
         if self.shape is None:
@@ -56,6 +63,27 @@ class Signature:
     @property
     def is_static(self) -> bool:
         return all(spec.is_static and spec.is_tensor for spec in self.inputs if not spec.optional)
+
+    @property
+    def is_batched(self) -> bool:
+        """Whether every input that a request must send takes any number of samples."""
+        required = [spec for spec in self.inputs if not spec.optional]
+        return bool(required) and all(spec.has_batch_axis for spec in required)
+
+    def batch_size(self, shapes: Shapes) -> int | None:
+        """That of the first input which has a batch axis."""
+        batched = (shapes.get(spec.name) for spec in self.inputs if spec.has_batch_axis)
+        return next((shape[0] for shape in batched if shape), None)
+
+    def at_batch(self, shapes: Shapes, batch: int) -> Shapes:
+        """An input whose first axis differs from the batch size keeps it."""
+        old = self.batch_size(shapes)
+        return {
+            name: (batch, *shape[1:])
+            if shape and shape[0] == old and self.inputs_by_name[name].has_batch_axis
+            else shape
+            for name, shape in shapes.items()
+        }
 
     def check_names(self, names: Collection[str]) -> None:
         """Refuse a request that names an input the model lacks, or leaves one out."""

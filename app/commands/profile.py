@@ -18,8 +18,7 @@ from engine.frontend.load import load_model
 from engine.options import CompileOptions, Partials, Precision, Recompute
 from engine.profile import profile_model, sweep_batches
 from engine.runtime.compiled import CompiledModel
-from engine.runtime.requests import Shapes
-from engine.signature import DYNAMIC, Signature
+from engine.signature import DYNAMIC, Shapes, Signature
 from simulator import Device
 from simulator.chip.target import TARGETS
 from simulator.ir.errors import DeviceError

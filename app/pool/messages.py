@@ -9,7 +9,7 @@ from engine.batching.execution import Call, Execution
 from engine.batching.ruling import Ruling
 from engine.errors import EngineError, InternalError
 from engine.options import CompileOptions
-from engine.signature import Signature
+from engine.signature import Shapes, Signature
 
 SLICE_SECONDS = 0.003  # of unmerged requests to one message
 OUT_OF_MEMORY = 12  # a worker's exit status
@@ -45,7 +45,7 @@ class Inspect:
 
     model: int
     view: Literal["profile", "sweep", "graph"]
-    shapes: Mapping[str, tuple[int, ...]]
+    shapes: Shapes
     device: Mapping[str, Any]
     options: CompileOptions | None
 

@@ -14,9 +14,8 @@ from app.pool.messages import SLICE_SECONDS, Description
 from app.pool.queue import Request, RequestQueue
 from app.pool.settings import ModelSpec
 from app.pool.stats import ModelStats
-from engine.batching.execution import Tensors
+from engine.batching.execution import Tensors, count_samples
 from engine.batching.ruling import Ruling
-from engine.batching.samples import count_samples, has_open_first_axis
 from engine.cache import Cache
 from engine.signature import Signature
 
@@ -75,7 +74,7 @@ class PooledModel:
         self.has_samples = (
             self.spec.dataflow is None
             and scheduling.max_batch_size != 0
-            and has_open_first_axis(self.signature)
+            and self.signature.is_batched
         )
         by_proof = scheduling.max_batch_size is None and description.batching.proved is not False
         self.merges = (

@@ -15,12 +15,11 @@ from app.pool.stats import DeviceStatus
 from engine.batching.execution import Call, Tensors
 from engine.errors import DeviceLost, InvalidModel, Overloaded
 from engine.options import CompileOptions
+from engine.signature import Shapes
 
 if TYPE_CHECKING:
     from engine.profile import Profile
     from engine.profile.graph import GraphView
-
-Shapes = Mapping[str, tuple[int, ...]]
 
 
 class Pool:

@@ -29,9 +29,7 @@ def build_interface(model: PooledModel, config: Config, default_max_batch: int) 
     outputs, output_reshapes = _configure("output", signature.outputs, config)
     if config.message.output:
         outputs = {entry.name: outputs[entry.name] for entry in config.message.output}
-    has_batch = all(
-        spec.shape and spec.shape[0] == DYNAMIC for spec in (*inputs.values(), *outputs.values())
-    )
+    has_batch = all(s.shape and s.has_batch_axis for s in (*inputs.values(), *outputs.values()))
     return Interface(
         model.spec.name,
         model.spec.version,
@@ -61,7 +59,7 @@ def _configure(
     specs, reshapes = {spec.name: spec for spec in declared}, {}
     batch = (DYNAMIC,) if config.max_batch_size else ()
     for spec in declared:
-        if batch and role == "input" and not spec.optional and declared_shape(spec)[:1] != batch:
+        if batch and role == "input" and not spec.optional and not spec.has_batch_axis:
             raise InvalidModel(
                 f"the config has max_batch_size {config.max_batch_size}, but input {spec.name!r} "
                 f"of shape {list(declared_shape(spec))} has no variable first axis; set it to 0"

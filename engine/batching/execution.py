@@ -25,3 +25,9 @@ class Execution(NamedTuple):
     merge_ns: int
     run_ns: int
     split_ns: int
+
+
+def count_samples(tensors: Tensors) -> int | None:
+    """None unless all have a first axis, of one length."""
+    lengths = {len(tensor) if tensor.ndim else None for tensor in tensors.values()}
+    return lengths.pop() if len(lengths) == 1 else None

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 
 from engine.batching.proof import PROVED, prove
 from engine.batching.ruling import Ruling
-from engine.batching.samples import has_open_first_axis
 from engine.cache import Cache
 from engine.errors import Refusal
 from engine.runtime.compiled import CompiledModel
@@ -38,7 +37,7 @@ class Prover:
     def forecast(self) -> Ruling:
         """The ruling for guessed shapes, which tells the scheduler whether to group requests."""
         signature = self._compiled.model.signature
-        if not has_open_first_axis(signature):
+        if not signature.is_batched:
             return Ruling(False, "not every input has a dynamic first axis")
         shapes = {
             spec.name: tuple(GUESSED_EXTENT if n == DYNAMIC else n for n in spec.shape[1:])

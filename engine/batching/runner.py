@@ -6,11 +6,10 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from engine.batching.execution import Call, Execution, Tensors
+from engine.batching.execution import Call, Execution, Tensors, count_samples
 from engine.batching.proof import PROVED
 from engine.batching.prover import Prover, SampleShapes, with_samples
 from engine.batching.ruling import Ruling
-from engine.batching.samples import count_samples
 from engine.cache import Cache
 from engine.dataflow import DataFlow
 from engine.errors import EngineError, Refusal

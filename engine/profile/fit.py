@@ -5,10 +5,9 @@ from dataclasses import replace
 from engine.errors import InvalidInput
 from engine.profile.describe import describe
 from engine.profile.records import Profile
-from engine.profile.what_if import batched_inputs, find_remedies, search_batches
+from engine.profile.what_if import find_remedies, search_batches
 from engine.runtime.compiled import CompiledModel
-from engine.runtime.requests import Shapes
-from engine.signature import DYNAMIC
+from engine.signature import DYNAMIC, Shapes
 
 
 def profile_model(model: CompiledModel, shapes: Shapes) -> Profile:
@@ -30,7 +29,7 @@ def sweep_batches(model: CompiledModel, shapes: Shapes) -> Profile:
     batch = next((shape[0] for shape in shapes.values() if shape), 1)
     shapes = {name: (batch, *shape[1:]) for name, shape in implied.items()} | dict(shapes)
     profile = profile_model(model, shapes)
-    if not batched_inputs(signature, shapes):
+    if signature.batch_size(shapes) is None:
         raise InvalidInput(
             "there is no batch size to sweep, as no input has a dynamic first axis; "
             "export the model with one"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from engine.datatypes import datatype_name
 from engine.runtime.compiled import CompiledModel
-from engine.runtime.requests import Shapes
+from engine.signature import Shapes
 from simulator.ir.program import Program, Value
 
 

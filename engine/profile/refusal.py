@@ -8,7 +8,7 @@ from engine.profile.describe import describe
 from engine.profile.records import Profile
 from engine.profile.what_if import find_remedies
 from engine.runtime.compiled import CompiledModel, Overflow
-from engine.runtime.requests import Shapes
+from engine.signature import Shapes
 
 TENSORS_NAMED = 3
 

@@ -7,8 +7,7 @@ from engine.compiler import compile_program
 from engine.errors import Refusal
 from engine.profile.records import Remedy, Sweep, SweepPoint
 from engine.runtime.compiled import CompiledModel
-from engine.runtime.requests import Shapes
-from engine.signature import DYNAMIC, Signature
+from engine.signature import Shapes
 from simulator.chip.estimate import Estimate
 from simulator.chip.simulation import simulate
 from simulator.chip.target import MAX_IPUS, TARGETS
@@ -18,16 +17,6 @@ MAX_BATCH = 1 << 16
 
 # Changes, each with its outcome. They are compiled only as they are asked for.
 Trials = Iterable[tuple[str, Estimate | None]]
-
-
-def batched_inputs(signature: Signature, shapes: Shapes) -> list[str]:
-    """The inputs whose first axis is dynamic, and as long as that of the first such input."""
-    dynamic = [
-        spec.name
-        for spec in signature.inputs
-        if shapes.get(spec.name) and (spec.shape is None or spec.shape[0] == DYNAMIC)
-    ]
-    return [name for name in dynamic if shapes[name][0] == shapes[dynamic[0]][0]]
 
 
 def search_batches(model: CompiledModel, shapes: Shapes) -> Sweep:
@@ -85,17 +74,15 @@ def find_remedies(model: CompiledModel, shapes: Shapes) -> list[Remedy]:
 
 def _smaller_batches(model: CompiledModel, shapes: Shapes) -> Trials:
     """Falling powers of two, unless even one sample is too many."""
-    names = batched_inputs(model.model.signature, shapes)
-    given = shapes[names[0]][0] if names else 0
+    given = model.model.signature.batch_size(shapes) or 0
     if given > 1 and (single := _at_batch(model, shapes, 1)) and single.fits:
         for power in reversed(range((given - 1).bit_length())):
             yield f"batch {1 << power}", _at_batch(model, shapes, 1 << power)
 
 
 def _at_batch(model: CompiledModel, shapes: Shapes, batch: int) -> Estimate | None:
-    names = batched_inputs(model.model.signature, shapes)
     try:
-        segment = model.trace({**shapes, **{name: (batch, *shapes[name][1:]) for name in names}})
+        segment = model.trace(model.model.signature.at_batch(shapes, batch))
     except Refusal:  # the model cannot take this batch, or it breaks a limit
         return None
     return compile_program(segment.program, model.device.target, model.options).estimate

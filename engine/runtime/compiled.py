@@ -17,8 +17,9 @@ from engine.frontend.trace import Rules
 from engine.options import CompileOptions
 from engine.plan.binder import KernelFault
 from engine.runtime.executable import Executable, State, forms_of, owned
-from engine.runtime.requests import Shapes, checked_inputs, checked_shapes
+from engine.runtime.requests import checked_inputs, checked_shapes
 from engine.runtime.segments import SegmentedRun
+from engine.signature import Shapes
 from simulator.device import Device
 from simulator.ir.program import TensorType
 

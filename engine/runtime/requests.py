@@ -1,6 +1,6 @@
 """Checks what a caller passes against the model's signature."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,11 +9,9 @@ from engine.errors import InvalidInput
 from engine.frontend.model import Model, Symbol
 from engine.frontend.segment import Form
 from engine.runtime.executable import Data, State
-from engine.signature import TensorSpec
+from engine.signature import Shapes, TensorSpec
 from simulator.ir.dtypes import STRING, Array, is_integer, kind
 from simulator.ir.program import TensorType
-
-Shapes = Mapping[str, Sequence[int]]
 
 CONVERSIONS = {"i": "iuf", "u": "iuf", "f": "f"}  # between numpy's kinds of number
 
