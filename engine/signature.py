@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ class TensorSpec:
     optional: bool = False  # an input that has a default
     is_tensor: bool = True  # false for a sequence or an optional, which only Python can pass
     class_labels: tuple[int, ...] | tuple[str, ...] | None = None  # of a final ZipMap
+    dim_names: tuple[str, ...] = ()  # one for each axis, and empty for an axis that has none
 
     @property
     def is_static(self) -> bool:
@@ -33,6 +35,19 @@ class TensorSpec:
     def has_batch_axis(self) -> bool:
         """The batch is the first axis, if that is open. An undeclared rank leaves it open."""
         return self.is_tensor and (self.shape is None or self.shape[:1] == (DYNAMIC,))
+
+    @property
+    def naming(self) -> str:
+        """The end of a message about its shape, if the model names any of its axes."""
+        if not any(self.dim_names):
+            return ""
+        axes = zip(self.dim_names, self.shape or (), strict=False)
+        return f"; the model calls its axes [{', '.join(name or str(n) for name, n in axes)}]"
+
+    def sized(self, dims: Mapping[str, int]) -> tuple[int, ...]:
+        """Its shape, with these sizes for the axes of these names."""
+        axes = zip_longest(self.dim_names, self.shape or ())
+        return tuple(dims.get(name, size) for name, size in axes)
 
     def check_shape(self, shape: Sequence[int]) -> None:
         if self.shape is None:
@@ -44,6 +59,7 @@ class TensorSpec:
             hint = "" if self.is_static else " (-1 is any size)"
             raise InvalidInput(
                 f"input {self.name!r} expects shape {list(self.shape)}{hint}, got {list(shape)}"
+                f"{self.naming}"
             )
 
 
@@ -69,6 +85,40 @@ class Signature:
         """Whether every input that a request must send takes any number of samples."""
         required = [spec for spec in self.inputs if not spec.optional]
         return bool(required) and all(spec.has_batch_axis for spec in required)
+
+    @property
+    def dim_names(self) -> list[str]:
+        return list(dict.fromkeys(name for spec in self.inputs for name in spec.dim_names if name))
+
+    def complete(
+        self, shapes: Shapes, dims: Mapping[str, int], *, implies_batch: bool = False
+    ) -> Shapes:
+        """`shapes`, and those that follow from the sizes of named dimensions.
+
+        With `implies_batch`, a batch axis of no given size is like the others, or else 1.
+        """
+        self.check_names(self.required | shapes.keys())
+        if unknown := [name for name in dims if name not in self.dim_names]:
+            known = f"its dimensions are {self.dim_names}" if self.dim_names else "it names none"
+            raise InvalidInput(f"the model has no dimension named {unknown[0]!r}; {known}")
+        sized = {spec.name: spec.sized(dims) for spec in self.inputs if spec.shape}
+        for name, shape in shapes.items():
+            axes = zip(self.inputs_by_name[name].dim_names, shape, strict=False)
+            if clash := next((dim for dim, size in axes if dims.get(dim, size) != size), None):
+                raise InvalidInput(
+                    f"input {name!r} is given the shape {list(shape)}, but its dimension "
+                    f"{clash!r} the size {dims[clash]}; leave one of them out"
+                )
+        known_batches = {name: shape for name, shape in sized.items() if shape[0] != DYNAMIC}
+        batch = self.batch_size({**known_batches, **shapes}) or 1
+        completed = dict(shapes)
+        for name, shape in sized.items():
+            spec = self.inputs_by_name[name]
+            if implies_batch and shape[0] == DYNAMIC:
+                shape = (batch, *shape[1:])
+            if not (DYNAMIC in shape or spec.is_static or spec.optional):
+                completed.setdefault(name, shape)
+        return completed
 
     def batch_size(self, shapes: Shapes) -> int | None:
         """That of the first input which has a batch axis."""

@@ -4,6 +4,8 @@ import dataclasses
 import json
 import shlex
 import sys
+from collections.abc import Mapping
+from itertools import zip_longest
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -12,7 +14,7 @@ from typer import Argument, Exit, Option
 from app.pages.findings import verdict
 from app.pages.report import render_report
 from app.pages.terminal import print_profile, printable
-from app.protocol.shapes import parse_shapes
+from app.protocol.shapes import parse_dims, parse_shapes
 from engine.errors import InvalidInput, Refusal
 from engine.frontend.load import load_model
 from engine.options import CompileOptions, Partials, Precision, Recompute
@@ -29,6 +31,10 @@ def profile(
     shape: Annotated[
         list[str] | None,
         Option(metavar="NAME:1,128", help="An input's shape, once for each dynamic input."),
+    ] = None,
+    dim: Annotated[
+        list[str] | None,
+        Option(metavar="NAME:8", help="A named dimension's size, in every input that has it."),
     ] = None,
     sweep: Annotated[
         bool, Option("--sweep", help="Try batch sizes, to find the largest that fits.")
@@ -50,7 +56,7 @@ def profile(
     Examples:
       ipuserve profile resnet50.onnx --shape pixel_values:4,3,224,224
       ipuserve profile resnet50.onnx --sweep --target c600 --precision fp16
-      ipuserve profile bert.onnx --shape ids:1,256 --shape mask:1,256 --ipus 4 --html bert.html
+      ipuserve profile bert.onnx --dim batch:1 --dim sequence:256 --ipus 4 --html bert.html
     """
     if html and html.resolve() == model.resolve():
         _refuse(f"--html would overwrite the model {str(model)!r}; name another file")
@@ -63,9 +69,10 @@ def profile(
             partials=partials,
             enforce_memory=enforce_memory,
         )
-        shapes = parse_shapes(shape or [])
+        given, dims = parse_shapes(shape or []), parse_dims(dim or [])
         compiled = CompiledModel(load_model(model), device, options)
-        _require_shapes(compiled.model.signature, shapes, sweep)
+        shapes = compiled.model.signature.complete(given, dims, implies_batch=sweep)
+        _require_shapes(compiled.model.signature, shapes, dims)
         found = (sweep_batches if sweep else profile_model)(compiled, shapes)
         if html:
             html.write_text(render_report(found, model.name), "utf-8")
@@ -79,19 +86,24 @@ def profile(
         print_profile(found, model.name)
 
 
-def _require_shapes(signature: Signature, shapes: Shapes, sweep: bool) -> None:
-    """Ask for all the missing shapes at once, as flags that can be pasted."""
-    signature.check_names(signature.required | shapes.keys())
-    flags = []
-    for spec in signature.inputs:
-        sizes = (DYNAMIC,) if spec.shape is None else spec.shape[sweep:]  # a sweep sets the first
-        if DYNAMIC in sizes and spec.name not in shapes and not spec.optional:
-            pattern = ",".join(
-                "N" if size == DYNAMIC else str(size) for size in spec.shape or sizes
-            )
-            flags.append(f"--shape {shlex.quote(f'{spec.name}:{pattern}')}")
-    if flags:
-        raise InvalidInput(f"some sizes are dynamic; add {' '.join(flags)} with a size for each N")
+def _require_shapes(signature: Signature, shapes: Shapes, dims: Mapping[str, int]) -> None:
+    """Ask for all the missing sizes at once, as flags that can be pasted."""
+    missing = [s for s in signature.inputs if not (s.is_static or s.optional or s.name in shapes)]
+    if not missing:
+        return
+    by_shape, by_dim = [], {}
+    for spec in missing:
+        sizes = spec.sized(dims) or (DYNAMIC,)
+        pattern = ",".join("N" if size == DYNAMIC else str(size) for size in sizes)
+        by_shape.append(f"--shape {shlex.quote(f'{spec.name}:{pattern}')}")
+        for name, size in zip_longest(spec.dim_names, sizes):
+            if size == DYNAMIC:
+                by_dim[name] = f"--dim {shlex.quote(f'{name}:N')}"
+    are_all_named = all(by_dim)
+    alternative = f"; or add {' '.join(by_dim.values())}" if are_all_named else ""
+    raise InvalidInput(
+        f"some sizes are dynamic; add {' '.join(by_shape)} with a size for each N{alternative}"
+    )
 
 
 def _refuse(message: str) -> NoReturn:

@@ -16,7 +16,7 @@ from engine.errors import InvalidModel, InvalidOption
 from engine.frontend.faults import refusing
 from engine.frontend.inference import infer_types
 from engine.frontend.model import Graph, Model, OnnxNode, Symbol
-from engine.frontend.parse import parse_model
+from engine.frontend.parse import checked_text, parse_model
 from engine.frontend.segment import Form, tensor_types
 from engine.frontend.trace import Rules
 from engine.limits import Limits
@@ -164,6 +164,7 @@ def _spec(info: ValueInfoProto | None) -> TensorSpec | None:
         helper.tensor_dtype_to_np_dtype(tensor.elem_type),
         shape if tensor.HasField("shape") else None,
         is_tensor=info.type.HasField("tensor_type"),
+        dim_names=tuple(checked_text(dim.dim_param) for dim in dims),
     )
 
 

@@ -44,7 +44,7 @@ class Frame:
     def define(self, name: str) -> Symbol:
         if name in self.names:
             raise InvalidModel(f"tensor {name!r} is defined twice")
-        symbol = self.names[name] = Symbol(self.prefix + _text(name))
+        symbol = self.names[name] = Symbol(self.prefix + checked_text(name))
         self.made.add(symbol)
         return symbol
 
@@ -85,7 +85,7 @@ class _Parser:
         self.limits = limits
         self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         table = next((it.value for it in model.metadata_props if it.key == DEBUG_TABLE), "")
-        self.built_at = dict(enumerate(_text(table).split("\n")))
+        self.built_at = dict(enumerate(checked_text(table).split("\n")))
         self.resolver = Resolver(partial(_parse_alone, limits=limits))
         self.weights = Weights(folder, limits)
         self.stored: dict[Symbol, Stored] = {}
@@ -121,9 +121,12 @@ class _Parser:
     def _node(self, proto: NodeProto, frame: Frame) -> None:
         if frame.prefix:
             proto = _with_arguments(proto, frame.arguments)
-        _text(proto.domain)
-        operator, attributes = _text(proto.op_type), {_text(a.name): a for a in proto.attribute}
-        name = frame.prefix + _text(proto.name or next(iter(proto.output), ""))
+        checked_text(proto.domain)
+        operator, attributes = (
+            checked_text(proto.op_type),
+            {checked_text(a.name): a for a in proto.attribute},
+        )
+        name = frame.prefix + checked_text(proto.name or next(iter(proto.output), ""))
         built_at = self.built_at.get(attributes[DEBUG_ID].i, "") if DEBUG_ID in attributes else ""
         origin = Origin(name, operator, built_at)
         mark = MARK_CODES.get(attributes[MARK].i) if MARK in attributes else frame.mark
@@ -248,7 +251,7 @@ def _declared_type(info: ValueInfoProto) -> TensorType | None:
     return TensorType(shape, helper.tensor_dtype_to_np_dtype(tensor.elem_type))
 
 
-def _text(name: str | bytes) -> str:
+def checked_text(name: str | bytes) -> str:
     """protobuf hands over a string that is not UTF-8 as bytes."""
     if isinstance(name, bytes):
         raise InvalidModel(f"the name {name[:64]!r} is not UTF-8")

@@ -7,7 +7,7 @@ from engine.profile.describe import describe
 from engine.profile.records import Profile
 from engine.profile.what_if import find_remedies, search_batches
 from engine.runtime.compiled import CompiledModel
-from engine.signature import DYNAMIC, Shapes
+from engine.signature import Shapes
 
 
 def profile_model(model: CompiledModel, shapes: Shapes) -> Profile:
@@ -21,13 +21,7 @@ def profile_model(model: CompiledModel, shapes: Shapes) -> Profile:
 def sweep_batches(model: CompiledModel, shapes: Shapes) -> Profile:
     """The profile, with a sweep. An input whose only dynamic axis is the first needs no shape."""
     signature = model.model.signature
-    implied = {
-        spec.name: (1, *spec.shape[1:])
-        for spec in signature.inputs
-        if spec.shape and spec.shape[0] == DYNAMIC and DYNAMIC not in spec.shape[1:]
-    }
-    batch = next((shape[0] for shape in shapes.values() if shape), 1)
-    shapes = {name: (batch, *shape[1:]) for name, shape in implied.items()} | dict(shapes)
+    shapes = signature.complete(shapes, {}, implies_batch=True)
     profile = profile_model(model, shapes)
     if signature.batch_size(shapes) is None:
         raise InvalidInput(

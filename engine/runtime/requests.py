@@ -68,7 +68,9 @@ def checked_shapes(model: Model, shapes: Shapes) -> dict[Symbol, Form]:
         shape = shapes.get(spec.name, spec.shape if spec.is_static else None)
         if shape is None or not spec.is_tensor:
             declared = "no shape" if spec.shape is None else f"the shape {list(spec.shape)}"
-            raise InvalidInput(f"input {spec.name!r} declares {declared}; give it a concrete one")
+            raise InvalidInput(
+                f"input {spec.name!r} declares {declared}; give it a concrete one{spec.naming}"
+            )
         spec.check_shape(shape)
         forms[symbol] = TensorType(tuple(map(int, shape)), spec.dtype)
     return forms

@@ -12,11 +12,12 @@ from app.http.routes.dependencies import App, ServedVersion
 from app.pages.report import render_report
 from app.pool import Pool
 from app.protocol.schemas import OptionChanges
-from app.protocol.shapes import parse_shapes
+from app.protocol.shapes import parse_dims, parse_shapes
 from app.repository.served import Served
 from engine.options import CompileOptions
 from engine.profile import Profile
 from engine.profile.graph import GraphView
+from engine.signature import Shapes
 from simulator.chip.target import TARGETS
 
 router = APIRouter(tags=["compiler"])
@@ -24,6 +25,7 @@ router = APIRouter(tags=["compiler"])
 
 class WhatIf(OptionChanges):
     shape: list[str] = Field([], description="`NAME:1,128`, once for each dynamic input.")
+    dim: list[str] = Field([], description="`NAME:8`, once for each named dimension.")
     target: str | None = Field(None, description=", ".join(TARGETS))
     ipus: int | None = None
     tiles_per_ipu: int | None = None
@@ -34,7 +36,7 @@ class WhatIf(OptionChanges):
 class Inspector:
     pool: Pool
     served: Served
-    shapes: dict[str, tuple[int, ...]]
+    shapes: Shapes
     device: dict[str, Any]  # only what the query changes
     options: CompileOptions
     sweep: bool
@@ -52,7 +54,10 @@ async def _inspector(
 ) -> Inspector:
     device = query.model_dump(include={"target", "ipus", "tiles_per_ipu"}, exclude_none=True)
     options = query.applied_to(served.model.spec.options)
-    return Inspector(app.pool, served, parse_shapes(query.shape), device, options, query.sweep)
+    shapes = served.model.signature.complete(
+        parse_shapes(query.shape), parse_dims(query.dim), implies_batch=query.sweep
+    )
+    return Inspector(app.pool, served, shapes, device, options, query.sweep)
 
 
 Inspection = Annotated[Inspector, Depends(_inspector)]
