@@ -22,7 +22,6 @@ _MODEL_METRICS: list[tuple[str, str, str, Callable[[ModelStats], float]]] = [
     ("compute_input_duration_us", "unknown", "Time merging", lambda s: s.merge_ns // 1000),
     ("compute_infer_duration_us", "unknown", "Time running", lambda s: s.run_ns // 1000),
     ("compute_output_duration_us", "unknown", "Time parting", lambda s: s.split_ns // 1000),
-    ("pending_request_count", "gauge", "Requests that wait", lambda s: s.pending),
 ]
 _DEVICE_METRICS: list[tuple[str, str, str, Callable[[DeviceStatus], float]]] = [
     ("nv_gpu_utilization", "gauge", "Share of time busy", lambda d: d.utilisation),
@@ -49,6 +48,10 @@ class Metrics(Collector):
                 metric.add_sample(metric.name, served.model.labels, of_model(served.model.stats))
             yield metric
 
+        metric = Metric("nv_inference_pending_request_count", "Requests that wait", "gauge")
+        for served in self.models:
+            metric.add_sample(metric.name, served.model.labels, len(served.model.queue))
+        yield metric
         metric = Metric("nv_inference_request_failure", "Requests that failed", "unknown")
         for served in self.models:
             for reason in get_args(FailureReason):

@@ -41,7 +41,7 @@ class PooledModel:
         self.id = next(_ids)
         self.spec = spec
         self.stats = ModelStats()
-        self.queue = RequestQueue(self.stats)
+        self.queue = RequestQueue()
         self.unfinished: set[asyncio.Future[object]] = set()
         self.is_open = True  # to new requests
         self.merges = False

@@ -8,7 +8,6 @@ from itertools import chain, islice
 from typing import Any
 
 from app.pool.messages import Inspect
-from app.pool.stats import ModelStats
 from engine.batching.execution import Call
 
 LOOKAHEAD = 256  # how far down the queue to look for requests of the same shapes
@@ -32,12 +31,11 @@ class Request:
 class RequestQueue:
     """First in, first out within each priority level."""
 
-    def __init__(self, stats: ModelStats) -> None:
-        self._stats = stats
+    def __init__(self) -> None:
         self._levels: dict[int, OrderedDict[Request, None]] = {}
 
     def __len__(self) -> int:
-        return self._stats.pending
+        return sum(map(len, self._levels.values()))
 
     def __iter__(self) -> Iterator[Request]:
         return chain.from_iterable(self._levels.values())
@@ -59,11 +57,9 @@ class RequestQueue:
         level[request] = None
         if in_front:
             level.move_to_end(request, last=False)
-        self._stats.pending += 1
 
     def remove(self, request: Request) -> None:
         del self._levels[request.level][request]
-        self._stats.pending -= 1
 
     def like_head(self, max_samples: int) -> tuple[list[Request], bool]:
         """The head and those that can join it, and whether there is room for no more."""

@@ -32,7 +32,6 @@ class ModelStats(BatchStats):
 
     last_inference: int = 0  # milliseconds since the epoch
     inference_count: int = 0  # samples
-    pending: int = 0  # requests that wait in the queue now
     success_ns: int = 0
     queue_ns: int = 0
     failure_ns: int = 0

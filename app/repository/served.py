@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -104,8 +104,7 @@ async def _warm_up(pool: Pool, served: Served, settings: Settings) -> None:
                 await pool.submit(served.model, inputs)
         except Refusal as error:
             raise InvalidModel(f"model_warmup {sample.name!r} failed: {error}") from error
-    for counter in fields(ModelStats):  # warming up is not traffic
-        setattr(served.model.stats, counter.name, getattr(ModelStats(), counter.name))
+    served.model.stats = ModelStats()  # warming up is not traffic
 
 
 def _warmup_inputs(sample: Any, served: Served, settings: Settings) -> dict[str, Array]:

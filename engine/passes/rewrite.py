@@ -20,6 +20,13 @@ class Sweep:
             return source
         return None
 
+    def hand_readers_over(self, dropped: Node, heir: Value) -> None:
+        """Those who read the dropped node's output now read `heir`, and the node reads nothing."""
+        readers = self.read_counts.get(heir, 0) + self.read_counts.get(dropped.outputs[0], 0)
+        if heir in dropped.inputs:
+            readers -= 1
+        self.read_counts[heir] = readers
+
 
 # A rule gives None to decline, a value that stands for the node's only output, or nodes that make
 # the same outputs. The nodes that it leaves unread go with the dead code.
@@ -39,8 +46,7 @@ def rewrite(program: Program, rules: Mapping[type[Primitive], Rule]) -> Program:
         changed |= result is not None
         if isinstance(result, Value):
             renamed[node.outputs[0]] = result
-            gained = sweep.read_counts.get(node.outputs[0], 0) - (result in node.inputs)
-            sweep.read_counts[result] = sweep.read_counts.get(result, 0) + gained
+            sweep.hand_readers_over(node, result)
             continue
         for made in [node] if result is None else result:
             nodes.append(made)
