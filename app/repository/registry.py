@@ -14,7 +14,7 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 from app.errors import Conflict, NotFound, NotReady
-from app.logs import log
+from app.logs import bugs, log
 from app.pool import Pool
 from app.repository.config import Config
 from app.repository.names import MODEL_NAME, check_model_name
@@ -22,7 +22,7 @@ from app.repository.served import Served, load_version, locate
 from app.repository.store import MODEL_FILE, RECORD_FILE, Store, seal, version_numbers
 from app.repository.uploads import write_encoded
 from app.settings import Settings
-from engine.errors import EngineError, InvalidModel
+from engine.errors import EngineError, InternalError, InvalidModel
 from engine.options import CompileOptions
 
 UNLOADED = "unloaded"
@@ -231,6 +231,8 @@ class Registry:
         def fail(version: str | None, error: EngineError | OSError) -> str:
             if isinstance(error, OSError):
                 error = InvalidModel(f"its files cannot be read: {error.strerror}")
+            if isinstance(error, InternalError):
+                bugs.report(error, model=entry.name, version=version)
             failures.append(error)
             fields = {"model": entry.name, "version": version, "reason": str(error)}
             log.error("could not load", extra=fields)

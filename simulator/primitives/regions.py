@@ -75,16 +75,16 @@ class RegionPool(Primitive):
 
 @dataclass(frozen=True)
 class AlignedRegionPool(RegionPool):
-    """Each bin interpolates `samples` points a side, or with 0, one for each pixel it spans."""
+    """Each bin interpolates so many `points` a side, or with 0, one for each pixel it spans."""
 
-    samples: int
+    points: int
     at_least_a_pixel: bool
 
     def _taps(self, start: float, end: float, bins: int, extent: int) -> Taps:
         width = (max(end - start, 1) if self.at_least_a_pixel else end - start) / bins
-        count = self.samples or max(1, ceil(width))
+        count = self.points or max(1, ceil(width))
         at = start + (np.arange(bins * count).reshape(bins, count) + 0.5) * (width / count)
-        inside = (at >= -1) & (at <= extent) & (self.samples > 0 or width > 0)
+        inside = (at >= -1) & (at <= extent) & (self.points > 0 or width > 0)
         share, low = np.modf(at.clip(0, extent - 1))
         pixels = np.hstack([low, np.minimum(low + 1, extent - 1)]).astype(int)
         weights = np.hstack([(1 - share) * inside, share * inside])

@@ -6,7 +6,8 @@ from typer.testing import CliRunner
 
 from app import VERSION
 from app.cli import cli
-from app.settings import Settings, flag
+from app.settings import Settings
+from engine.limits import flag
 from tests.support.server import ROOT, Server
 
 

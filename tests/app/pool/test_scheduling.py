@@ -50,7 +50,7 @@ async def test_waiting_requests_merge_in_powers_of_two_up_to_the_limit(bench):
         assert_array_equal(reply.outputs["y"], 2 * request["x"])
         assert reply.ipu_cycles > 0
     stats = model.stats
-    assert (stats.inference_count, stats.execution_count, stats.pending) == (15, 4, 0)
+    assert (stats.inference_count, stats.execution_count, len(model.queue)) == (15, 4, 0)
     assert stats.count == 15
     assert sorted(stats.batch_stats) == [1, 2, 4, 8]
 
@@ -170,7 +170,7 @@ async def test_expired_and_abandoned_requests_never_run(bench):
         abandoned.cancel()
         with pytest.raises(TimedOut):
             await bench.pool.submit(model, samples(), timeout=0.01)
-        assert model.stats.pending == 1
+        assert len(model.queue) == 1
     assert (await kept).batch_size == 1
     assert model.stats.failures == {"CANCELED": 1, "REJECTED": 1}
 
