@@ -78,7 +78,6 @@ class Workbench:
         compiles, hits = (now - then for now, then in zip(self._counts(task), before, strict=True))
         self._unswept += compiles
         self._must_freeze |= compiles > 0
-        hits = max(0, hits - compiles)  # the run that follows a compile is no hit
         return Answer(value, compiles, hits, self._bugs.take())
 
     def tidy(self) -> None:

@@ -10,10 +10,9 @@ from engine.batching.execution import Call, Execution, Tensors, count_samples
 from engine.batching.proof import PROVED
 from engine.batching.prover import Prover, SampleShapes, with_samples
 from engine.batching.ruling import Ruling
-from engine.cache import Cache
 from engine.dataflow import DataFlow
 from engine.errors import EngineError, Refusal
-from engine.runtime.compiled import FIRST_SEGMENTS, CompiledModel, RunResult
+from engine.runtime.compiled import CompiledModel, Overflow, RunResult
 from engine.runtime.steps import run_step
 from simulator.ir.dtypes import Array, Shape
 
@@ -36,10 +35,9 @@ class Runner:
     ) -> None:
         self.compiled = compiled
         self.prover = Prover(compiled)
-        self._announce = announce
+        self._announce = compiled.announce = announce
         self._dataflow = dataflow
         self._insists = insists
-        self._fitting = Cache[bool](FIRST_SEGMENTS)
 
     def run_alone(self, call: Call) -> Outcome:
         started = time.perf_counter_ns()
@@ -70,8 +68,6 @@ class Runner:
         inputs = _joined([call.inputs for call in calls])
         merged = time.perf_counter_ns()
         try:
-            if not self._fits(_shapes(inputs)):
-                return None
             result = self._run_whole(inputs)
         except Refusal:
             return None
@@ -89,8 +85,11 @@ class Runner:
         if self._dataflow:
             self._announce(False)
             return run_step(self.compiled, self._dataflow, inputs)
-        if self._fits(_shapes(inputs)) or not (sizes := self._fitting_parts(inputs)):
+        try:
             return self._run_whole(inputs)
+        except Overflow:
+            if not (sizes := self._fitting_parts(inputs)):
+                raise
         bounds = pairwise([0, *accumulate(sizes)])
         parts = [self._run_whole(_samples_of(inputs, start, stop)) for start, stop in bounds]
         outputs, cycles, seconds = zip(*parts, strict=True)
@@ -116,24 +115,13 @@ class Runner:
         return self.compiled.run(inputs)
 
     def _fits(self, shapes: Mapping[str, Shape]) -> bool:
-        """Compiles for shapes that are new. Cheaper than a refusal, which looks for remedies."""
-
-        def compile() -> bool:
-            self._announce(True)
-            self.compiled.model.signature.check_names(shapes)
-            return self.compiled.admits(self.compiled.executable(shapes))
-
-        return self._fitting.get(tuple(shapes.items()), compile)
+        return self.compiled.admits(self.compiled.executable(shapes))
 
     def _ruling(self, shapes: SampleShapes, sizes: Iterable[int]) -> Ruling:
         """Samples may be regrouped among runs of these sizes if each is so many runs of one."""
         self._announce(True)
         rulings = (self.prover.ruling(shapes, samples) for samples in dict.fromkeys(sizes))
         return next((ruling for ruling in rulings if not ruling.proved), PROVED)
-
-
-def _shapes(inputs: Tensors) -> dict[str, Shape]:
-    return {name: x.shape for name, x in inputs.items()}
 
 
 def _sample_shapes(inputs: Tensors) -> SampleShapes:

@@ -3,15 +3,11 @@
 from collections.abc import Callable, Hashable
 from inspect import signature
 from typing import Any, TypeVar, cast
-from weakref import WeakKeyDictionary
 
-from engine.frontend.model import OnnxNode
 from engine.frontend.registry import Function
 from engine.frontend.trace import Trace
 
 Built = TypeVar("Built")
-
-_built: WeakKeyDictionary[OnnxNode, dict[Hashable, Any]] = WeakKeyDictionary()
 
 
 def forwards_attributes(*receivers: Callable[..., Any]) -> Callable[[Function], Function]:
@@ -31,7 +27,7 @@ def forwards_attributes(*receivers: Callable[..., Any]) -> Callable[[Function], 
 
 def once_per_node(trace: Trace, build: Callable[[], Built], key: Hashable = None) -> Built:
     """What `build` makes of the current node's attributes, shared by every shape of the model."""
-    results = _built.setdefault(trace.node, {})
+    results = trace.node.built
     if key not in results:
         results[key] = build()
     return cast(Built, results[key])

@@ -34,6 +34,7 @@ class OnnxNode:
     captures: tuple[Symbol, ...] = ()  # what its subgraphs read from outside themselves
     mark: Mark = None
     kind: object = None  # shared by nodes that differ in nothing but their names and inputs
+    built: dict[object, Any] = field(default_factory=dict, init=False)  # see `once_per_node`
 
     @cached_property
     def reads(self) -> tuple[Symbol, ...]:

@@ -59,6 +59,7 @@ class CompiledModel:
         self.device = device
         self.options = options
         self.counters = Counters()
+        self.announce: Callable[[bool], None] = lambda compiling: None
         self._whole = Part.whole(model.graph)
         self._marks = marks_for(model, options.recompute)
         self._recordings = Cache[Any](RECORDINGS)
@@ -121,11 +122,13 @@ class CompiledModel:
         return state, self._first_segment(forms_of(state))
 
     def _first_segment(self, forms: Forms) -> Executable:
-        return self._cached(
-            self._first_segments,
-            tuple(forms.items()),
-            lambda: Executable(self._trace_first(forms, False), self.device, self.options),
-        )
+        def compile() -> Executable:
+            self.announce(True)
+            executable = Executable(self._trace_first(forms, False), self.device, self.options)
+            self.announce(False)
+            return executable
+
+        return self._cached(self._first_segments, tuple(forms.items()), compile)
 
     def _later_segment(self, part: Part, forms: Forms) -> Executable:
         def compile() -> Executable:
