@@ -3,8 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from engine.passes.pipeline import Pass
 from engine.plan.binder import Binder, BoundProgram
-from engine.plan.tune import tune
+from engine.plan.tune import PLAN_PASSES, tune
 from simulator.device import Device
 from simulator.ir.dtypes import Array
 from simulator.ir.program import Program
@@ -14,7 +15,10 @@ from simulator.kernels.arena import Allocator, ArenaFull
 class Plan:
     """Bound when first needed, and again if the arena has moved. Use it in a device's turn."""
 
-    def __init__(self, program: Program, device: Device) -> None:
+    def __init__(
+        self, program: Program, device: Device, passes: Sequence[Pass] = PLAN_PASSES
+    ) -> None:
+        self._passes = passes
         self.program = program
         self.device = device
         self.bodies_run: Counter[Program] = Counter()  # in the latest run
@@ -24,7 +28,7 @@ class Plan:
     def tuned(self, program: Program) -> Program:
         """Kept, with the weights that it prepared, for when the arena moves."""
         if program not in self._tuned:
-            self._tuned[program] = tune(program)
+            self._tuned[program] = tune(program, self._passes)
         return self._tuned[program]
 
     def bind(self) -> BoundProgram:

@@ -1,5 +1,7 @@
 """Rewrites a device program into the one that is fastest on the host."""
 
+from collections.abc import Sequence
+
 from engine.passes.fuse import fuse_maps
 from engine.passes.pipeline import Pass
 from engine.plan.halves import widen_halves
@@ -27,7 +29,15 @@ PLAN_PASSES: tuple[Pass, ...] = (
 )
 
 
-def tune(program: Program) -> Program:
-    for transform in PLAN_PASSES:
+# These change more than the last bits, so `optimize=false` leaves them out.
+INEXACT_PASSES = frozenset({use_winograd, take_shortcuts})
+
+
+def plan_passes(*, optimize: bool) -> list[Pass]:
+    return [transform for transform in PLAN_PASSES if optimize or transform not in INEXACT_PASSES]
+
+
+def tune(program: Program, passes: Sequence[Pass] = PLAN_PASSES) -> Program:
+    for transform in passes:
         program = transform(program)
     return program

@@ -11,6 +11,7 @@ from engine.frontend.model import Symbol
 from engine.frontend.segment import Form, Place, Segment
 from engine.options import CompileOptions
 from engine.plan.plan import Plan
+from engine.plan.tune import plan_passes
 from simulator.device import Device
 from simulator.ir.constant import Constant
 from simulator.ir.dtypes import Array
@@ -25,7 +26,7 @@ class Executable:
     def __init__(self, segment: Segment, device: Device, options: CompileOptions) -> None:
         self.compiled = compile_program(segment.program, device.target, options)
         self.segment = replace(segment, program=self.compiled.program)
-        self.plan = Plan(self.compiled.program, device)
+        self.plan = Plan(self.compiled.program, device, plan_passes(optimize=options.optimize))
         self.refusal = ""  # why it does not fit, once that has been put into words
         # Where the program's outputs are all there is to the segment, their names.
         is_plain = segment.is_last and all(isinstance(at, int) for at in segment.places.values())
