@@ -1,6 +1,5 @@
 """Operators on strings and tokens. The host runs them, one Python object at a time."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +14,7 @@ from engine.frontend.segment import Deferred
 from engine.frontend.tensor import Tensor, apply, emit
 from engine.limits import Limits
 from simulator.expr import operations as ops
-from simulator.ir.dtypes import BOOL, FLOAT32, INT32, INT64, STRING, Array
+from simulator.ir.dtypes import FLOAT32, INT32, INT64, STRING, Array
 from simulator.ir.errors import DeviceError
 from simulator.ir.program import TensorType
 from simulator.primitives.host import HostMap
@@ -27,7 +26,7 @@ CASE_CHANGES: dict[str, Callable[[str], str]] = {
 }
 
 
-def _each(items: Array, function: Callable[..., object]) -> Array:
+def each(items: Array, function: Callable[..., object]) -> Array:
     return np.fromiter(map(function, items.flat), object, items.size).reshape(items.shape)
 
 
@@ -36,30 +35,12 @@ def string_concat(first: Tensor, second: Tensor) -> Tensor:
     return emit(HostMap(np.add, STRING), first, second)
 
 
-def _compiled(pattern: str) -> re.Pattern[str]:
-    if re.search(r"\[:\^?[a-z]+:\]", pattern):  # Python would read it as a set of its letters
-        raise DeviceError(f"the pattern {pattern!r} names a class, as [:alpha:] does; use a range")
-    try:
-        return re.compile(pattern, re.ASCII)  # as RE2's \d, \s and \w are
-    except re.error as fault:
-        raise DeviceError(f"cannot read the pattern {pattern!r}: {fault}") from fault
-
-
-@operator("RegexFullMatch")
-def regex_full_match(x: Tensor, *, pattern: str) -> Tensor:
-    return emit(HostMap(_matches, BOOL, (_compiled(pattern),)), x)
-
-
-def _matches(strings: Array, pattern: re.Pattern[str]) -> Array:
-    return _each(strings, pattern.fullmatch).astype(bool)
-
-
-def _split(
+def split_each(
     cut: Callable[[str], list[str]], padding: str, limits: Limits, strings: Array
 ) -> tuple[Array, Array]:
     """The parts of each string along a new axis, and how many they are."""
-    parts = _each(strings, cut)
-    counts = _each(parts, len).astype(INT64)
+    parts = each(strings, cut)
+    counts = each(parts, len).astype(INT64)
     result = TensorType((*counts.shape, int(counts.max(initial=0))), STRING)
     limits.check("max_tensor_bytes", result.nbytes, f"the size in bytes of {result}")
     padded = np.full(result.shape, padding, object)
@@ -73,42 +54,7 @@ def string_split(x: Tensor, *, delimiter: str = "", maxsplit: int = -1) -> Defer
     def cut(text: str) -> list[str]:
         return text.split(delimiter or None, maxsplit)
 
-    return Deferred(partial(_split, cut, "", x.trace.limits), x)
-
-
-@operator("Tokenizer", domain="com.microsoft")
-def tokenizer(
-    x: Tensor,
-    *,
-    mark: int,
-    mincharnum: int,
-    pad_value: str,
-    separators: tuple[str, ...] = (),
-    tokenexp: str = "",
-) -> Deferred:
-    """scikit-learn's text vectorisers are exported with it."""
-    if bool(separators) == bool(tokenexp):
-        raise DeviceError("it needs either separators or tokenexp")
-    by_character = separators == ("",) or tokenexp == "."
-    token, gaps = _compiled(tokenexp), list(map(_compiled, separators))
-
-    def cut(text: str) -> list[str]:
-        if by_character:
-            parts = list(text)
-        else:
-            parts = [found[0] for found in token.finditer(text)] if tokenexp else [text]
-            for gap in gaps:
-                parts = [piece for part in parts for piece in gap.split(part)[:: gap.groups + 1]]
-        parts = [part for part in parts if len(part) >= max(1, mincharnum)]
-        return ["\x02", *parts, "\x03"] if mark else parts
-
-    limits = x.trace.limits
-
-    def tokens(strings: Array) -> Array:
-        padded, _ = _split(cut, pad_value, limits, strings)
-        return padded if padded.shape[-1] > 2 * bool(mark) else padded[..., :0]  # not marks alone
-
-    return Deferred(tokens, x)
+    return Deferred(partial(split_each, cut, "", x.trace.limits), x)
 
 
 @operator("StringNormalizer")
@@ -123,7 +69,7 @@ def string_normalizer(
     """Cases change by Unicode's rules, whatever the locale."""
     change = chosen("case_change_action", case_change_action, CASE_CHANGES)
     if not stopwords:
-        return emit(HostMap(_each, STRING, (change,)), x)
+        return emit(HostMap(each, STRING, (change,)), x)
     if x.shape[:-1] not in ((), (1,)):
         raise DeviceError(f"it drops words from a shape of [C] or [1, C], got {list(x.shape)}")
     comparable = CASE_CHANGES["NONE" if is_case_sensitive else "LOWER"]
@@ -193,7 +139,7 @@ def _keys(ngrams: Array) -> Array:
 
 def _count_ngrams(tokens: Array, pool: _Pool, lengths: range, max_skip: int) -> Array:
     *batch, extent = tokens.shape
-    numbered = _each(tokens, lambda token: pool.numbers.get(token, 0)).astype(INT32)
+    numbered = each(tokens, lambda token: pool.numbers.get(token, 0)).astype(INT32)
     rows = numbered.reshape(prod(batch), extent)
     counts = np.zeros((len(rows), pool.width), FLOAT32)
     for length, (keys, columns) in pool.ngrams.items():

@@ -63,7 +63,6 @@ def test_a_constant_index_out_of_range_is_refused_before_any_run(
         (("Pad", normal(0), ints(1, 1)), {"mode": "edge"}, "axis 0 is empty"),
         (("Range", *ints(0, 5, 0)), {}, "delta must not be 0"),
         (("RegexFullMatch", TEXT), {"pattern": "("}, "cannot read the pattern '('"),
-        (("RegexFullMatch", TEXT), {"pattern": "[[:alpha:]]+"}, "use a range"),
         (("Reshape", X, ints(4, -1)), {}, "cannot reshape [2, 3] to [4, -1]"),
         (("Reshape", X, ints(2, 3, 0)), {}, "cannot reshape [2, 3] to [2, 3, 0]"),
         (("ReverseSequence", X, ints(1, 3, 1)), {}, "out of range"),
