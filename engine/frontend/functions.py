@@ -18,6 +18,7 @@ from simulator.ir.errors import DeviceError
 ParseBody = Callable[[GraphProto, Mapping[str, int]], Graph]
 Schema: TypeAlias = Any  # an OpSchema; the stub of that class omits its functions
 LOCAL_DOMAIN = "body"
+ATTRIBUTE_TYPES = {"FLOAT": float, "GRAPH": Graph, "INT": int, "INTS": Sequence[int], "STRING": str}
 
 
 def body_version(domain: str, name: str, opset: int) -> int | None:
@@ -54,11 +55,18 @@ def _signature(schema: Schema) -> Signature:
     parameters = [
         Parameter(f"input_{at + 1}", Parameter.POSITIONAL_ONLY)
         if at < schema.min_input
-        else Parameter(f"input_{at + 1}", Parameter.POSITIONAL_ONLY, default=None)
+        else Parameter(
+            f"input_{at + 1}", Parameter.POSITIONAL_ONLY, default=None, annotation=Tensor | None
+        )
         for at in range(len(schema.inputs))
     ]
     parameters += [
-        Parameter(name, Parameter.KEYWORD_ONLY, default=Parameter.empty if it.required else None)
+        Parameter(
+            name,
+            Parameter.KEYWORD_ONLY,
+            default=Parameter.empty if it.required else None,
+            annotation=ATTRIBUTE_TYPES.get(it.type.name, object),
+        )
         for name, it in schema.attributes.items()
     ]
     return Signature([*parameters, Parameter("trace", Parameter.KEYWORD_ONLY)])

@@ -49,9 +49,11 @@ class Resolver:
             self._unsupported.setdefault(subject, name)
         elif mismatch := lowering.mismatch(inputs, keywords):
             self._unsupported.setdefault(f"{subject}: {mismatch}", name)
-        elif written:
-            self._found[key] = written
-        return lowering
+        else:
+            if written:
+                self._found[key] = written
+            return lowering
+        return None
 
     def finish(self) -> None:
         if self._unsupported:

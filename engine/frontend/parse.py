@@ -25,6 +25,7 @@ from engine.frontend.opsets import Opsets, Resolver, read_opsets
 from engine.frontend.segment import IDENTITY
 from engine.frontend.weights import Stored, Weights
 from engine.limits import Limits
+from simulator.ir.errors import DeviceError
 from simulator.ir.program import Mark, Origin, TensorType
 
 
@@ -145,6 +146,10 @@ class _Parser:
             lowering = self.resolver.resolve(proto, name, frame.opsets, len(inputs), values)
             if lowering is None:
                 return
+            try:
+                values = lowering.checked(values)
+            except DeviceError as fault:
+                raise InvalidModel(f"{origin}: {fault}") from fault
             bodies = [value for value in values.values() if isinstance(value, Graph)]
             captures = tuple(dict.fromkeys(symbol for body in bodies for symbol in body.captures))
             kind = None

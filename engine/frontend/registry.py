@@ -6,8 +6,8 @@ A lowering takes the node's inputs as positional arguments and its attributes as
     def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
         return apply(lambda x: select(x * alpha, x, x < 0), x)
 
-An input annotated `Known` arrives as an array, because a shape depends on its values. A keyword
-named `trace` receives the trace. Attributes that are lists arrive as tuples.
+A node is held to the annotations, as `parameters` describes. A keyword named `trace` receives the
+trace. Attributes that are lists arrive as tuples.
 """
 
 import inspect
@@ -15,14 +15,15 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated, Any, TypeAlias, TypeVar, get_args
+from typing import Any, TypeVar
 
 from onnx import helper
 
-from simulator.ir.dtypes import Array, DType
+from engine.frontend.parameters import Input, checked_attribute
+from engine.frontend.parameters import Known as Known
+from simulator.ir.dtypes import DType
 from simulator.ir.errors import DeviceError
 
-Known: TypeAlias = Annotated[Array, "known"]
 Function = TypeVar("Function", bound=Callable[..., Any])
 Choice = TypeVar("Choice")
 
@@ -37,12 +38,10 @@ class Lowering:
         return inspect.signature(self.function, eval_str=True)
 
     @cached_property
-    def known_inputs(self) -> tuple[int, ...]:
-        return tuple(
-            at
-            for at, parameter in enumerate(self.signature.parameters.values())
-            if Known in (parameter.annotation, *get_args(parameter.annotation))
-        )
+    def inputs(self) -> tuple[Input, ...]:
+        """The last stands for any that follow it."""
+        parameters = self.signature.parameters.values()
+        return tuple(Input.of(p) for p in parameters if p.kind <= p.VAR_POSITIONAL)
 
     @cached_property
     def takes_trace(self) -> bool:
@@ -50,6 +49,8 @@ class Lowering:
 
     def mismatch(self, input_count: int, attributes: Collection[str]) -> str | None:
         """Why it cannot take a node with so many inputs and these attributes, if it cannot."""
+        if foreign := {"trace", *(it.name for it in self.inputs)}.intersection(attributes):
+            return f"got an unexpected attribute {min(foreign)!r}"
         keywords = [*attributes, *["trace"] * self.takes_trace]
         try:
             self.signature.bind(*[None] * input_count, **dict.fromkeys(keywords))
@@ -57,6 +58,12 @@ class Lowering:
             text = str(error).replace("positional arguments", "inputs")
             return text.replace("keyword argument", "attribute").replace("argument", "part")
         return None
+
+    def checked(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
+        parameters = self.signature.parameters
+        return {
+            name: checked_attribute(parameters[name], value) for name, value in attributes.items()
+        }
 
 
 LOWERINGS: dict[tuple[str, str], list[Lowering]] = defaultdict(list)
@@ -82,6 +89,12 @@ def chosen(attribute: str, value: object, choices: Mapping[Any, Choice]) -> Choi
     if value not in choices:
         raise DeviceError(f"{attribute} must be one of {list(choices)}, got {value!r}")
     return choices[value]
+
+
+def check_positive(**numbers: float) -> None:
+    for name, number in numbers.items():
+        if not number > 0:
+            raise DeviceError(f"{name} must be positive, got {number}")
 
 
 def element_type(code: int) -> DType:

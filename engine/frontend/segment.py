@@ -28,7 +28,12 @@ Form: TypeAlias = TensorType | Constant | Symbol | None
 # the segment was given it under.
 Place: TypeAlias = "int | Symbol | Constant | list[Place] | None"
 
-IDENTITY = Lowering(lambda x: x)
+
+def identity(x: Lowered) -> Lowered:
+    return x
+
+
+IDENTITY = Lowering(identity)
 
 
 class NeedsValues(Exception):
@@ -177,12 +182,16 @@ class Scope:
 
     def _call(self, node: OnnxNode, arguments: list[Any]) -> Any:
         trace, lowering = self.trace, node.lowering
-        unknown = []
-        for at in lowering.known_inputs:
-            if at < len(arguments) and (tensor := arguments[at]) is not None:
-                arguments[at] = trace.known(tensor)
-                if arguments[at] is None:
-                    unknown.append(tensor)
+        unknown, last = [], len(lowering.inputs) - 1
+        for at, given in enumerate(arguments):
+            wanted = lowering.inputs[min(at, last)]
+            if type(given) not in wanted.classes:
+                raise wanted.refusal(given)
+            if wanted.read and given is not None:
+                if (values := trace.known(given)) is None:
+                    unknown.append(given)
+                else:
+                    arguments[at] = wanted.read(wanted.name, values)
         if unknown:
             raise NeedsValues(*unknown)
         if not lowering.takes_trace:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -25,9 +25,6 @@ from simulator.primitives.view import Broadcast, Reshape, Slice, Transpose
 
 if TYPE_CHECKING:
     from engine.frontend.trace import Trace
-
-# What an ONNX value is while it is traced: a tensor, a sequence, or an empty optional.
-Traced: TypeAlias = "Tensor | list[Traced] | None"
 
 
 def _operator(
@@ -73,6 +70,16 @@ class Tensor:
 
     def axis(self, axis: int) -> int:
         return checked_axis(axis, len(self.shape))
+
+    def extent(self, axis: int) -> int:
+        return self.shape[self.axis(axis)]
+
+    def shape_of_rank(self, rank: int, *, or_more: bool = False) -> Shape:
+        """The shape, for a lowering that unpacks it."""
+        if self.ndim < rank or (self.ndim > rank and not or_more):
+            wanted = f"{rank} or more" if or_more else rank
+            raise DeviceError(f"expected a tensor of rank {wanted}, got {self.value.type}")
+        return self.shape
 
     __add__, __radd__ = _operator(ops.add), _operator(ops.add, reflected=True)
     __sub__, __rsub__ = _operator(ops.subtract), _operator(ops.subtract, reflected=True)

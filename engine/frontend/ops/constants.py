@@ -3,9 +3,10 @@
 from math import ceil
 
 import numpy as np
-from onnx import SparseTensorProto
+from onnx import SparseTensorProto, TensorProto
 
-from engine.frontend.registry import Known, element_type, operator
+from engine.frontend.parameters import KnownInts, KnownNumber
+from engine.frontend.registry import element_type, operator
 from engine.frontend.tensor import Tensor, apply, checked_axis, emit, iota
 from engine.frontend.trace import Trace
 from engine.frontend.weights import read_tensor
@@ -53,14 +54,16 @@ def _dense(sparse: SparseTensorProto, trace: Trace) -> Tensor:
 
 
 @operator("ConstantOfShape")
-def constant_of_shape(shape: Known, *, value: Array | None = None, trace: Trace) -> Tensor:
+def constant_of_shape(shape: KnownInts, *, value: Array | None = None, trace: Trace) -> Tensor:
+    if value is not None and value.size != 1:
+        raise DeviceError(f"value must hold one element, got {list(value.shape)}")
     fill = np.zeros((), FLOAT32) if value is None else value.reshape(())
-    return trace.constant(fill).broadcast_to(shape.ravel().tolist())
+    return trace.constant(fill).broadcast_to(shape)
 
 
 @operator("Range")
 def range_(
-    start: Known, limit: Known, delta: Known, *, stash_type: int = 1, trace: Trace
+    start: KnownNumber, limit: KnownNumber, delta: KnownNumber, *, stash_type: int = 1, trace: Trace
 ) -> Tensor:
     first, stop, step = start.item(), limit.item(), delta.item()
     if step == 0:
@@ -68,7 +71,7 @@ def range_(
     count = ceil((stop - first) / step) if is_float(start.dtype) else -((first - stop) // step)
     wide = start.dtype
     if wide != working_type(wide):
-        wide = element_type(stash_type)
+        wide = element_type(stash_type or TensorProto.FLOAT)
     return apply(
         lambda at: Cast(Cast(at, wide) * step + first, start.dtype), iota(trace, max(count, 0))
     )
@@ -76,7 +79,7 @@ def range_(
 
 def _diagonals(x: Tensor) -> Tensor:
     """For each element of the last two axes, how far above the main diagonal it is."""
-    *_, rows, columns = x.shape
+    *_, rows, columns = x.shape_of_rank(2, or_more=True)
     return iota(x.trace, columns) - iota(x.trace, rows).along(0, 2)
 
 
@@ -94,7 +97,7 @@ def triangle(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
 
 
 @operator("OneHot")
-def one_hot(indices: Tensor, depth: Known, values: Tensor, *, axis: int = -1) -> Tensor:
+def one_hot(indices: Tensor, depth: KnownNumber, values: Tensor, *, axis: int = -1) -> Tensor:
     count, axis = int(depth.item()), checked_axis(axis, indices.ndim + 1)
 
     def pick(index: Expr, at: Expr, off: Expr, on: Expr) -> Expr:

@@ -2,7 +2,8 @@
 
 from math import prod
 
-from engine.frontend.registry import Known, chosen, operator
+from engine.frontend.parameters import KnownInts
+from engine.frontend.registry import chosen, operator
 from engine.frontend.tensor import Tensor, emit
 from simulator.ir.dtypes import Shape
 from simulator.ir.errors import DeviceError
@@ -19,7 +20,7 @@ def window(
 ) -> Window:
     """The window that ONNX's attributes describe."""
     rank = len(spatial)
-    pads = pads if pads and auto_pad != "VALID" else (0, 0) * rank
+    pads = pads if pads and auto_pad in ("NOTSET", "") else (0, 0) * rank
     found = Window(size, strides or (1,) * rank, dilations or (1,) * rank, pads[:rank], pads[rank:])
     found.check(spatial)
     if not chosen("auto_pad", auto_pad, AUTO_PADS):
@@ -73,7 +74,7 @@ def conv_transpose(
 ) -> Tensor:
     """A pointwise convolution turns each pixel into a window, and the windows are summed."""
     geometry = window(x.shape[2:], kernel_shape or w.shape[2:], strides, dilations, pads, auto_pad)
-    if w.shape[0] != x.shape[1] or group < 1 or w.shape[0] % group or geometry.size != w.shape[2:]:
+    if w.extent(0) != x.shape[1] or group < 1 or w.shape[0] % group or geometry.size != w.shape[2:]:
         raise DeviceError(
             f"cannot convolve {list(x.shape)} with transposed weights {list(w.shape)}, "
             f"a window of {list(geometry.size)} and {group} groups"
@@ -83,6 +84,8 @@ def conv_transpose(
     if AUTO_PADS[auto_pad] and not output_shape:
         output_shape = tuple(n * step for n, step in zip(places, geometry.strides, strict=True))
     if spatial := output_shape[-len(places) :]:
+        if len(spatial) < len(places):
+            raise DeviceError(f"output_shape {list(spatial)} lacks some of {len(places)} axes")
         totals = [max(0, n - wanted) for n, wanted in zip(full, spatial, strict=True)]
         geometry = _padded_by(geometry, totals, auto_pad)
     else:
@@ -108,6 +111,8 @@ def _windows(x: Tensor, w: Tensor, groups: int) -> Tensor:
 
 def covered(window: Window, places: Shape, extra: Shape = ()) -> Shape:
     """The extents that a window covers from so many places, padding included."""
+    if extra and len(extra) != len(places):
+        raise DeviceError(f"output_padding {list(extra)} does not suit {len(places)} spatial axes")
     axes = zip(places, window.strides, window.spans, extra or (0,) * len(places), strict=True)
     return tuple((n - 1) * stride + span + more for n, stride, span, more in axes)
 
@@ -120,14 +125,13 @@ def cropped(window: Window, padded: Shape) -> Shape:
 @operator("Col2Im")
 def columns_to_image(
     x: Tensor,
-    image: Known,
-    block: Known,
+    image: KnownInts,
+    block: KnownInts,
     *,
     dilations: Ints = (),
     pads: Ints = (),
     strides: Ints = (),
 ) -> Tensor:
-    spatial, size = tuple(image.tolist()), tuple(block.tolist())
-    geometry = window(spatial, size, strides, dilations, pads)
-    shape = (x.shape[0], x.shape[1] // prod(size), *size, *geometry.positions(spatial))
-    return emit(OverlapAdd(geometry, spatial), x.reshape(shape))
+    geometry = window(image, block, strides, dilations, pads)
+    shape = (x.extent(0), x.extent(1) // prod(block), *block, *geometry.positions(image))
+    return emit(OverlapAdd(geometry, image), x.reshape(shape))

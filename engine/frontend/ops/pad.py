@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from engine.frontend.registry import Known, chosen, operator
+from engine.frontend.parameters import Known, KnownInts
+from engine.frontend.registry import chosen, operator
 from engine.frontend.tensor import Tensor, apply, emit, iota
 from simulator.expr import operations as ops
 from simulator.expr.tree import Expr
@@ -25,17 +26,17 @@ def pad(
     x: Tensor,
     pads: Known,
     fill: Tensor | None = None,
-    axes: Known | None = None,
+    axes: KnownInts | None = None,
     *,
     mode: str = "constant",
 ) -> Tensor:
-    padded = range(x.ndim) if axes is None else list(map(x.axis, axes.tolist()))
+    padded = range(x.ndim) if axes is None else list(map(x.axis, axes))
     if pads.size != 2 * len(padded):
         raise DeviceError(
             f"pads {pads.tolist()} must have two entries for each of {len(padded)} axes"
         )
     widths = np.zeros((2, x.ndim), np.int64)
-    widths[:, padded] = pads.reshape(2, len(padded))
+    widths[:, padded] = np.reshape(pads, (2, len(padded)))
     before, after = [], []
     for axis, (front, back) in enumerate(widths.T.tolist()):
         extent = front + x.shape[axis] + back
@@ -65,8 +66,10 @@ def pad_by_attribute(
 
 
 @operator("CenterCropPad")
-def center_crop_pad(x: Tensor, shape: Known, *, axes: Sequence[int] = ()) -> Tensor:
+def center_crop_pad(x: Tensor, shape: KnownInts, *, axes: Sequence[int] = ()) -> Tensor:
     axes = axes or range(x.ndim)
-    growth = shape - [x.shape[x.axis(axis)] for axis in axes]
+    if len(shape) not in (1, len(axes)):
+        raise DeviceError(f"shape {list(shape)} must have one entry for each of {len(axes)} axes")
+    growth = np.subtract(shape, list(map(x.extent, axes)))
     before = np.sign(growth) * (abs(growth) // 2)
-    return pad(x, np.concatenate([before, growth - before]), None, np.array(axes))
+    return pad(x, np.concatenate([before, growth - before]), None, tuple(axes))

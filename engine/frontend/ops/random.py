@@ -6,7 +6,8 @@ from typing import Literal
 import numpy as np
 from onnx import TensorProto, helper
 
-from engine.frontend.registry import Known, element_type, operator
+from engine.frontend.parameters import KnownInt
+from engine.frontend.registry import element_type, operator
 from engine.frontend.tensor import Tensor, apply, emit
 from engine.frontend.trace import Trace
 from simulator.expr import operations as ops
@@ -94,7 +95,7 @@ def multinomial(
     seed: float | None = None,
 ) -> Tensor:
     """A draw's class is the number of running totals that it has reached."""
-    batch, classes = logits.shape
+    batch, classes = logits.shape_of_rank(2)
     wide = logits.astype(FLOAT64).reshape((batch, 1, classes))
     totals = emit(Accumulate("sum", 2), apply(ops.exp, wide - wide.reduce("max", [2])))
     drawn = _draw(logits.trace, "uniform", (batch, sample_size, 1), FLOAT64, seed)
@@ -106,11 +107,11 @@ def multinomial(
 def dropout(
     x: Tensor,
     ratio: Tensor | None = None,
-    training: Known | None = None,
+    training: KnownInt | None = None,
     *,
-    seed: int | None = None,
+    seed: float | None = None,
 ) -> tuple[Tensor, Tensor]:
-    if training is None or not training.item():
+    if not training:
         return x, x.like(True, bool).broadcast_to(x.shape)
     wide = x.widened()
     dropped = wide.like(0.5) if ratio is None else ratio.reshape(()).astype(wide.dtype)

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from engine.frontend.registry import Known, chosen, operator
+from engine.frontend.parameters import Known
+from engine.frontend.registry import chosen, operator
 from engine.frontend.tensor import Tensor, apply
 from simulator.expr import operations as ops
 from simulator.ir.dtypes import BOOL, FLOAT32, INT64, Array, is_float, is_integer

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from engine.frontend.registry import Known, operator
+from engine.frontend.parameters import KnownInt
+from engine.frontend.registry import operator
 from engine.frontend.segment import Deferred
 from engine.frontend.tensor import Tensor, emit
 from simulator.ir.dtypes import INT64, STRING, Array
@@ -12,17 +13,17 @@ from simulator.primitives.sort import TopK
 
 @operator("TopK", since=10)
 def top_k(
-    x: Tensor, k: Known, *, axis: int = -1, largest: int = 1, sorted: int = 1
+    x: Tensor, k: KnownInt, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Tensor, Tensor]:
     """With `sorted` off any order will do, so the result is always sorted."""
     axis = x.axis(axis)
-    indices = emit(TopK(axis, k.item(), bool(largest)), x)
+    indices = emit(TopK(axis, k, bool(largest)), x)
     return emit(Pick(AlongAxis(axis)), x, indices), indices
 
 
 @operator("TopK")
 def top_k_by_attribute(x: Tensor, *, k: int, axis: int = -1) -> tuple[Tensor, Tensor]:
-    return top_k(x, np.array(k), axis=axis)
+    return top_k(x, k, axis=axis)
 
 
 @operator("NonZero")

@@ -14,7 +14,12 @@ from onnx import TypeProto
 
 from engine.frontend.model import Graph, Symbol
 from engine.frontend.ops.control import RunGraph
-from engine.frontend.registry import Known, operator
+from engine.frontend.parameters import (
+    Known,
+    integers,
+    one_integer,
+)
+from engine.frontend.registry import operator
 from engine.frontend.segment import Deferred, Driven
 from engine.frontend.tensor import Tensor, checked_axis, concatenate
 from engine.frontend.trace import Lowered
@@ -59,19 +64,13 @@ def _now_or_later(
     function: Callable[..., Any], items: Items, position: Tensor | None, *others: Tensor
 ) -> Any:
     known = None if position is None else position.trace.known(position)
-    if isinstance(_checked(items), Symbol) or (position is not None and known is None):
+    if isinstance(items, Symbol) or (position is not None and known is None):
         return Deferred(function, items, position, *others)
     return function(items, known, *others)
 
 
-def _checked(items: Items) -> Items:
-    if not isinstance(items, list | Symbol):
-        raise DeviceError("its first input must be a sequence")
-    return items
-
-
 def _index(position: Array, items: Sequence[Item], past_end: int = 0) -> int:
-    at = int(position.item())
+    at = one_integer("position", position)
     if not -len(items) <= at < len(items) + past_end:
         raise DeviceError(f"position {at} is out of range for a sequence of {len(items)}")
     return at + len(items) if at < 0 else at
@@ -91,15 +90,15 @@ def _erased(items: list[Item], position: Array | None) -> list[Item]:
 def split_to_sequence(
     x: Tensor, split: Known | None = None, *, axis: int = 0, keepdims: int = 1
 ) -> list[Tensor]:
-    extent = x.shape[x.axis(axis)]
+    extent = x.extent(axis)
     if split is None or split.ndim == 0:
-        step = 1 if split is None else int(split)
+        step = 1 if split is None else one_integer("split", split)
         if step < 1:
             raise DeviceError(f"split must be 1 or more, got {step}")
         x.trace.limits.check("max_nodes", extent // step, "the length of a sequence")
         bounds = [*range(0, extent, step), extent]
     else:
-        bounds = list(accumulate(split.tolist(), initial=0))
+        bounds = list(accumulate(integers("split", split), initial=0))
         if bounds[-1] != extent or (split < 0).any():
             raise DeviceError(f"cannot split an axis of {extent} into parts of {split.tolist()}")
     parts = [x.slice(axis, start, stop) for start, stop in pairwise(bounds)]
@@ -108,7 +107,7 @@ def split_to_sequence(
 
 @operator("ConcatFromSequence")
 def concat_from_sequence(items: Items, *, axis: int, new_axis: int = 0) -> Tensor | Deferred:
-    if isinstance(items := _checked(items), Symbol):
+    if isinstance(items, Symbol):
         return Deferred(partial(np.stack if new_axis else np.concatenate, axis=axis), items)
     if not items:
         raise DeviceError("the sequence is empty")
@@ -128,7 +127,7 @@ def sequence_map(items: Items, *others: Lowered, body: Graph) -> Driven:
         rows = [run(body, row) for row in zip(*columns, strict=True)]
         return tuple([row[at] for row in rows] for at in range(len(body.outputs)))
 
-    return Driven(drive, _checked(items), *others)
+    return Driven(drive, items, *others)
 
 
 @operator("Optional")

@@ -6,18 +6,17 @@ from math import prod
 
 import numpy as np
 
-from engine.frontend.registry import Known, chosen, operator
-from engine.frontend.tensor import Tensor, Traced, checked_axis, concatenate, emit
+from engine.frontend.parameters import KnownInts
+from engine.frontend.registry import check_positive, chosen, operator
+from engine.frontend.segment import identity
+from engine.frontend.tensor import Tensor, checked_axis, concatenate, emit
 from engine.frontend.trace import Trace
 from simulator.ir.dtypes import Array
 from simulator.ir.errors import DeviceError
 from simulator.primitives.map import broadcast_shape
 from simulator.primitives.view import Slice
 
-
-@operator("Identity")
-def identity(x: Traced) -> Traced:
-    return x
+operator("Identity")(identity)
 
 
 @operator("Shape")
@@ -31,13 +30,13 @@ def size(x: Tensor) -> Array:
 
 
 @operator("Reshape")
-def reshape(x: Tensor, shape: Known, *, allowzero: int = 0) -> Tensor:
+def reshape(x: Tensor, shape: KnownInts, *, allowzero: int = 0) -> Tensor:
     copied = {} if allowzero else dict(enumerate(x.shape))
-    extents = [n or copied.get(at, 0) for at, n in enumerate(shape.tolist())]
+    extents = [n or copied.get(at, 0) for at, n in enumerate(shape)]
     if extents.count(-1) == 1:
         rest = -prod(extents)
         if rest <= 0 or x.size % rest:
-            raise DeviceError(f"cannot reshape {list(x.shape)} to {shape.tolist()}")
+            raise DeviceError(f"cannot reshape {list(x.shape)} to {list(shape)}")
         extents[extents.index(-1)] = x.size // rest
     return x.reshape(extents)
 
@@ -50,8 +49,8 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 
 
 @operator("Unsqueeze", since=13)
-def unsqueeze(x: Tensor, axes: Known) -> Tensor:
-    return unsqueeze_by_attribute(x, axes=tuple(axes.ravel().tolist()))
+def unsqueeze(x: Tensor, axes: KnownInts) -> Tensor:
+    return unsqueeze_by_attribute(x, axes=axes)
 
 
 @operator("Unsqueeze")
@@ -66,8 +65,8 @@ def unsqueeze_by_attribute(x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
 
 
 @operator("Squeeze", since=13)
-def squeeze(x: Tensor, axes: Known | None = None) -> Tensor:
-    return squeeze_by_attribute(x, axes=() if axes is None else tuple(axes.ravel().tolist()))
+def squeeze(x: Tensor, axes: KnownInts | None = None) -> Tensor:
+    return squeeze_by_attribute(x, axes=axes or ())
 
 
 @operator("Squeeze")
@@ -79,15 +78,15 @@ def squeeze_by_attribute(x: Tensor, *, axes: tuple[int, ...] = ()) -> Tensor:
 
 
 @operator("Expand")
-def expand(x: Tensor, shape: Known) -> Tensor:
-    return x.broadcast_to(broadcast_shape(x.shape, tuple(shape.ravel().tolist())))
+def expand(x: Tensor, shape: KnownInts) -> Tensor:
+    return x.broadcast_to(broadcast_shape(x.shape, shape))
 
 
 @operator("Tile")
-def tile(x: Tensor, repeats: Known) -> Tensor:
-    if repeats.shape != (x.ndim,):
-        raise DeviceError(f"repeats {repeats.tolist()} must have one entry per axis of {x.ndim}")
-    pairs = list(zip(repeats.tolist(), x.shape, strict=True))
+def tile(x: Tensor, repeats: KnownInts) -> Tensor:
+    if len(repeats) != x.ndim:
+        raise DeviceError(f"repeats {list(repeats)} must have one entry per axis of {x.ndim}")
+    pairs = list(zip(repeats, x.shape, strict=True))
     once = x.reshape(n for extent in x.shape for n in (1, extent))
     return once.broadcast_to(n for pair in pairs for n in pair).reshape(map(prod, pairs))
 
@@ -98,18 +97,28 @@ def transpose(x: Tensor, *, perm: tuple[int, ...] | None = None) -> Tensor:
 
 
 @operator("Concat")
-def concat(*tensors: Tensor, axis: int) -> Tensor:
-    return concatenate(tensors, axis)
+def concat(first: Tensor, *rest: Tensor, axis: int) -> Tensor:
+    return concatenate([first, *rest], axis)
 
 
 @operator("Slice", since=10)
 def slice_(
-    x: Tensor, starts: Known, ends: Known, axes: Known | None = None, steps: Known | None = None
+    x: Tensor,
+    starts: KnownInts,
+    ends: KnownInts,
+    axes: KnownInts | None = None,
+    steps: KnownInts | None = None,
 ) -> Tensor:
     ranges = list(map(range, x.shape))
-    for at, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
-        axis = x.axis(at if axes is None else int(axes[at]))
-        step = 1 if steps is None else int(steps[at])
+    along, steps = axes or range(len(starts)), steps or (1,) * len(starts)
+    if len(ends) != len(starts) or min(len(along), len(steps)) < len(starts):
+        raise DeviceError(
+            f"starts {list(starts)}, ends {list(ends)}, axes {list(along)} and steps "
+            f"{list(steps)} must be of one length"
+        )
+    for start, end, axis, step in zip(starts, ends, map(x.axis, along), steps, strict=False):
+        if not step:
+            raise DeviceError(f"a step cannot be zero, got {list(steps)}")
         # Going backwards from before the start, ONNX takes the first element; Python takes none.
         ranges[axis] = ranges[axis][max(start, -x.shape[axis]) : end : step]
     return emit(Slice(tuple(ranges)), x)
@@ -119,25 +128,26 @@ def slice_(
 def slice_by_attribute(
     x: Tensor, *, starts: tuple[int, ...], ends: tuple[int, ...], axes: tuple[int, ...] = ()
 ) -> Tensor:
-    return slice_(x, np.array(starts), np.array(ends), np.array(axes) if axes else None)
+    return slice_(x, starts, ends, axes)
 
 
 @operator("Split", since=13)
 def split(
-    x: Tensor, sizes: Known | None = None, *, axis: int = 0, num_outputs: int = 0, trace: Trace
+    x: Tensor, sizes: KnownInts | None = None, *, axis: int = 0, num_outputs: int = 0, trace: Trace
 ) -> tuple[Tensor, ...]:
     count = len(trace.node.outputs)
     if num_outputs not in (0, count):
         raise DeviceError(f"num_outputs is {num_outputs}, but it has {count} outputs")
-    given = () if sizes is None else sizes.tolist()
-    return split_by_attribute(x, axis=axis, split=given, trace=trace)
+    return split_by_attribute(x, axis=axis, split=sizes or (), trace=trace)
 
 
 @operator("Split")
 def split_by_attribute(
     x: Tensor, *, axis: int = 0, split: Sequence[int] = (), trace: Trace
 ) -> tuple[Tensor, ...]:
-    extent, count = x.shape[x.axis(axis)], len(trace.node.outputs)
+    extent, count = x.extent(axis), len(trace.node.outputs)
+    if not count:
+        raise DeviceError("it has no outputs")
     even = -(-extent // count)
     sizes = split or [even] * (count - 1) + [extent - even * (count - 1)]
     if sum(sizes) != extent or min(sizes) < 0:
@@ -147,7 +157,8 @@ def split_by_attribute(
 
 @operator("DepthToSpace")
 def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
-    batch, channels, height, width = x.shape
+    batch, channels, height, width = x.shape_of_rank(4)
+    check_positive(blocksize=blocksize)
     depth, block = channels // blocksize**2, (blocksize, blocksize)
     layouts = {
         "DCR": ((*block, depth), (0, 3, 4, 1, 5, 2)),
@@ -160,7 +171,8 @@ def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
 
 @operator("SpaceToDepth")
 def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
-    batch, channels, height, width = x.shape
+    batch, channels, height, width = x.shape_of_rank(4)
+    check_positive(blocksize=blocksize)
     rows, columns = height // blocksize, width // blocksize
     order = chosen("mode", mode, {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)})
     blocks = x.reshape((batch, channels, rows, blocksize, columns, blocksize)).transpose(order)

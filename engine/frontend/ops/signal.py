@@ -2,7 +2,8 @@
 
 from math import log10
 
-from engine.frontend.registry import Known, element_type, operator
+from engine.frontend.parameters import KnownInt, KnownNumber
+from engine.frontend.registry import check_positive, element_type, operator
 from engine.frontend.tensor import Tensor, apply, emit, iota
 from engine.frontend.trace import Trace
 from simulator.expr import operations as ops
@@ -15,41 +16,41 @@ from simulator.primitives.fourier import Fourier
 @operator("DFT", since=20)
 def dft(
     x: Tensor,
-    length: Known | None = None,
-    axis: Known | None = None,
+    length: KnownInt | None = None,
+    axis: KnownInt | None = None,
     *,
     inverse: int = 0,
     onesided: int = 0,
 ) -> Tensor:
-    along = -2 if axis is None else axis.item()
+    along = -2 if axis is None else axis
     return dft_by_attribute(x, length, axis=along, inverse=inverse, onesided=onesided)
 
 
 @operator("DFT")
 def dft_by_attribute(
-    x: Tensor, length: Known | None = None, *, axis: int = 1, inverse: int = 0, onesided: int = 0
+    x: Tensor, length: KnownInt | None = None, *, axis: int = 1, inverse: int = 0, onesided: int = 0
 ) -> Tensor:
-    extent = x.shape[x.axis(axis)]
+    extent = x.extent(axis)
     whole = 2 * (extent - 1) if inverse and onesided else extent
-    samples = whole if length is None else length.item()
+    samples = whole if length is None else length
     return emit(Fourier(x.axis(axis), samples, bool(inverse), bool(onesided)), x)
 
 
 @operator("STFT")
 def stft(
     signal: Tensor,
-    frame_step: Known,
+    frame_step: KnownInt,
     window: Tensor | None = None,
-    frame_length: Known | None = None,
+    frame_length: KnownInt | None = None,
     *,
     onesided: int = 1,
 ) -> Tensor:
     if signal.ndim == 2:  # torch exports a real signal without its last axis
         signal = signal.reshape((*signal.shape, 1))
-    samples, step = signal.shape[1], frame_step.item()
+    samples, step = signal.extent(1), frame_step
     length = samples if window is None else window.size
     if frame_length is not None:
-        length = frame_length.item()
+        length = frame_length
     if step < 1 or length > samples:
         raise DeviceError(f"cannot cut {samples} samples into frames of {length}, {step} apart")
     starts = iota(signal.trace, (samples - length) // step + 1) * step
@@ -61,19 +62,22 @@ def stft(
 
 @operator("MelWeightMatrix")
 def mel_weight_matrix(
-    bands: Known,
-    dft_length: Known,
-    sample_rate: Known,
-    lowest_hertz: Known,
-    highest_hertz: Known,
+    bands: KnownInt,
+    dft_length: KnownInt,
+    sample_rate: KnownNumber,
+    lowest_hertz: KnownNumber,
+    highest_hertz: KnownNumber,
     *,
     output_datatype: int = 1,
     trace: Trace,
 ) -> Tensor:
     """Each band is a triangle over the spectrum's bins, with its corners on whole bins."""
+    check_positive(sample_rate=sample_rate.item())
+    if min(bands, lowest_hertz.item(), highest_hertz.item()) < 0:
+        raise DeviceError(f"cannot make {bands} bands from {lowest_hertz} to {highest_hertz} Hz")
     low, high = (log10(1 + hertz.item() / 700) for hertz in (lowest_hertz, highest_hertz))
-    spacing = (high - low) / (bands.item() + 2)
-    bins_per_hertz = (dft_length.item() + 1) / sample_rate.item()
+    spacing = (high - low) / (bands + 2)
+    bins_per_hertz = (dft_length + 1) / sample_rate.item()
 
     def weight(at: Expr, band: Expr) -> Expr:
         left, peak, right = (
@@ -83,6 +87,6 @@ def mel_weight_matrix(
         slope = ops.select((at - left) / (peak - left), (right - at) / (right - peak), at < peak)
         return ops.select(1, ops.relu(slope), ops.equal(at, peak))
 
-    bins = iota(trace, dft_length.item() // 2 + 1).astype(FLOAT64).along(0, 2)
-    weights = apply(weight, bins, iota(trace, bands.item()).astype(FLOAT64))
+    bins = iota(trace, dft_length // 2 + 1).astype(FLOAT64).along(0, 2)
+    weights = apply(weight, bins, iota(trace, bands).astype(FLOAT64))
     return weights.astype(element_type(output_datatype))

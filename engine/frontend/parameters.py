@@ -1,0 +1,122 @@
+"""What a lowering's annotations ask of a node. It is checked here, so that no lowering need do it.
+
+An input annotated `Known...` arrives as its values, because a shape depends on them. They are read
+leniently: exporters write a vector of one for a scalar, and a whole float for an integer.
+"""
+
+from collections.abc import Callable, Sequence
+from inspect import Parameter
+from reprlib import repr as brief
+from types import NoneType, UnionType
+from typing import Annotated, Any, NamedTuple, TypeAlias, Union, get_args, get_origin
+
+import numpy as np
+
+from engine.frontend.model import Graph, Symbol
+from engine.frontend.tensor import Tensor
+from simulator.ir.dtypes import Array, kind
+from simulator.ir.errors import DeviceError
+
+INPUT_NOUNS = {Tensor: "a tensor", list: "a sequence", Symbol: "a sequence", NoneType: "nothing"}
+ATTRIBUTE_NOUNS = {
+    int: "an integer",
+    float: "a number",
+    str: "a string",
+    np.ndarray: "a tensor",
+    Graph: "a graph",
+}
+
+
+def _numbers(name: str, values: Array) -> Array:
+    if kind(values.dtype) not in "fiub":
+        raise DeviceError(f"input {name!r} must hold real numbers, got {values.dtype}")
+    return values
+
+
+def _number(name: str, values: Array) -> Array:
+    if _numbers(name, values).size != 1 or not np.isfinite(values):
+        raise DeviceError(f"input {name!r} must be one finite number, got {brief(values.tolist())}")
+    return values.reshape(())
+
+
+def integers(name: str, values: Array) -> tuple[int, ...]:
+    listed = _numbers(name, values).ravel().tolist()
+    if values.dtype.kind == "i":
+        return tuple(listed)
+    if not all(map(_is_int64, listed)):
+        raise DeviceError(f"input {name!r} must hold 64-bit integers, got {brief(listed)}")
+    return tuple(map(int, listed))
+
+
+def one_integer(name: str, values: Array) -> int:
+    if values.size != 1:
+        raise DeviceError(f"input {name!r} must be one integer, got {brief(values.tolist())}")
+    return integers(name, values)[0]
+
+
+def _is_int64(number: float) -> bool:
+    return -(2**63) <= number < 2**63 and number == int(number)
+
+
+Known: TypeAlias = Annotated[Array, _numbers]
+KnownNumber: TypeAlias = Annotated[Array, _number]
+KnownInts: TypeAlias = Annotated[tuple[int, ...], integers]
+KnownInt: TypeAlias = Annotated[int, one_integer]
+
+
+class Input(NamedTuple):
+    name: str
+    classes: tuple[type, ...]
+    read: Callable[[str, Array], Any] | None = None  # if its values must be known
+
+    @classmethod
+    def of(cls, parameter: Parameter) -> "Input":
+        """Without an annotation, it is a tensor."""
+        annotation = Tensor if parameter.annotation is parameter.empty else parameter.annotation
+        classes, read = [], None
+        for option in _options(annotation):
+            if get_origin(option) is Annotated:
+                option, read = Tensor, get_args(option)[1]
+            classes.append(get_origin(option) or option)
+        if parameter.kind == parameter.VAR_POSITIONAL:
+            classes.append(NoneType)
+        return cls(parameter.name, tuple(classes), read)
+
+    def refusal(self, given: object) -> DeviceError:
+        wanted, got = INPUT_NOUNS[self.classes[0]], INPUT_NOUNS[type(given)]
+        return DeviceError(f"input {self.name!r} must be {wanted}, got {got}")
+
+
+def checked_attribute(parameter: Parameter, value: Any) -> Any:
+    """The value, as the type that the lowering declares."""
+    wanted = _options(parameter.annotation)[0]
+    subject, expected = f"attribute {parameter.name!r}", get_origin(wanted) or wanted
+    if expected not in (tuple, Sequence):
+        return _checked(subject, expected, value)
+    if not isinstance(value, tuple):
+        raise DeviceError(f"{subject} must be a list, got {_shown(value)}")
+    item = get_args(wanted)[0]
+    if not value or type(value[0]) is item:  # ONNX's lists are of one type, and can be very long
+        return value
+    return tuple(_checked(f"each item of {subject}", item, each) for each in value)
+
+
+def _checked(subject: str, expected: type, value: Any) -> Any:
+    if isinstance(value, expected) or (expected is float and isinstance(value, int)):
+        return value
+    if expected is int and isinstance(value, float) and _is_int64(value):
+        return int(value)
+    wanted = ATTRIBUTE_NOUNS.get(expected, f"a {expected.__name__}")
+    raise DeviceError(f"{subject} must be {wanted}, got {_shown(value)}")
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, tuple):
+        return f"a list of {len(value)}"
+    if isinstance(value, int | float | str):
+        return brief(value)
+    return ATTRIBUTE_NOUNS.get(type(value), f"a {type(value).__name__}")
+
+
+def _options(annotation: Any) -> tuple[Any, ...]:
+    return get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
