@@ -39,8 +39,10 @@ ROW = "{:<28}{:<10}{:>9}{:>9}{:>9}{:>10}{:>10}{:>7}{:>9}  {}"
 
 def relative_error(got, expected):
     same = (got == expected) | (np.isnan(got) & np.isnan(expected))
-    scale = np.abs(expected[np.isfinite(expected)]).max(initial=1)
-    return np.abs(got[~same] - expected[~same]).max(initial=0) / scale
+    if same.all():
+        return 0.0
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    return np.abs(got[~same] - expected[~same]).max() / scale if scale else np.inf
 
 
 def cosine_error(got, expected):

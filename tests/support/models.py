@@ -48,7 +48,7 @@ def assert_close(got, expected, tolerance=None):
         np.testing.assert_array_equal(got, expected)
         return
     tolerance = tolerance or (1e-2 if expected.dtype == np.float16 else 1e-4)
-    scale = float(np.abs(expected[np.isfinite(expected)]).max(initial=1))
+    scale = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
     np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance * scale)
 
 

@@ -26,7 +26,8 @@ def test_only_the_ends_of_a_network_are_halves():
     body = "a = MatMul(x, v) b = Softmax(a) t = Transpose(b) c = MatMul(w, t) y = Mul(c, third)"
     weights = {"v": weight(96, 128), "w": weight(5, 128), "third": np.array(1 / 3)}
     model = model_of(body, inputs, "float16 y", **{n: np.float16(w) for n, w in weights.items()})
-    plan_steps(model, inputs, 1e-4, against_onnxruntime=False)
+    # The plan's softmax is one codelet, so it rounds once where the device program does thrice.
+    plan_steps(model, inputs, 2 * np.finfo(np.float16).eps, against_onnxruntime=False)
     tuned = tune(device_program(model))
     halves = {value for value in tuned.last_reads if value.dtype == np.float16}
     assert halves == {*tuned.inputs, *tuned.outputs}
@@ -40,7 +41,7 @@ def test_a_product_overflows_as_a_half_would():
     assert y.tolist() == [[np.inf, 3 / 1024]]
 
 
-def test_other_primitives_still_get_halves():
+def test_a_concatenation_still_gets_halves():
     inputs = {"x": normal(4, 6, dtype=np.float16), "d": normal(4, 6, dtype=np.float64)}
     body = "h = Cast<to = 10>(d) s = Add(x, h) c = Concat<axis = 0>(s, x) y = Neg(c)"
     model = model_of(body, inputs, "float16 y")

@@ -27,7 +27,7 @@ def test_a_normalisation_is_one_codelet(shape, call):
     assert plan_steps(model, inputs, 1e-4, threads=(1, 2)) == ["Codelet"]
 
 
-def test_a_reduction_over_another_axis_is_not():
+def test_a_reduction_over_another_axis_stays_a_step():
     inputs = {"x": normal(6, 5)}
     assert "Reduce" in plan_steps(model_of("y = Softmax<axis = 0>(x)", inputs), inputs)
 
