@@ -1,7 +1,7 @@
-"""Keeps float16 tensors in float32, rounded to half wherever the device program stores one.
+"""Keeps float16 tensors in float32, rounded to half wherever a step stores one.
 
-numpy converts to and from float16 one element at a time, and BLAS has no such type. The values
-are the same as the device program's, overflow, subnormals and the sign of zero included.
+numpy converts to and from float16 one element at a time, and BLAS has no such type. The rounding
+is a half's, overflow, subnormals and the sign of zero included.
 """
 
 from collections.abc import Sequence
@@ -28,8 +28,11 @@ HEADROOM = 2.0**112  # float32 overflows at this many times the bound of a half
 
 
 def rounded_to_half(x: Expr) -> Expr:
-    scale = ops.half_scale(x)
-    return ops.nearby_int(x * scale) / scale * HEADROOM * (1 / HEADROOM)
+    """Every factor here is a power of two, so only the rounding and the overflow change `x`."""
+    scale = ops.half_scale(x)  # at this scale, neighbouring halves are 1 apart
+    rounded = ops.nearby_int(x * scale) / scale
+    magnified = rounded * HEADROOM  # infinite, if it is too large for a half
+    return magnified * (1 / HEADROOM)
 
 
 ROUND_IN_PLACE = Map((rounded_to_half(Placeholder(1)),))
@@ -60,12 +63,13 @@ def widen_halves(program: Program) -> Program:
         outputs = tuple(map(_widened, node.outputs))
         nodes.append(replace(node, primitive=primitive, inputs=inputs, outputs=outputs))
         for half, single in zip(node.outputs, outputs, strict=True):
-            if single is not half:
-                is_rounded = isinstance(primitive, Map | View)
-                wide[half] = (
-                    single if is_rounded else mapped(ROUND_IN_PLACE, single, _widened(half), node)
-                )
-                mapped(ROUND, wide[half], half, node)  # dead, unless something needs real halves
+            if half.dtype != FLOAT16:
+                continue
+            if isinstance(primitive, Map | View):  # its results are rounded already
+                wide[half] = single
+            else:
+                wide[half] = mapped(ROUND_IN_PLACE, single, _widened(half), node)
+            mapped(ROUND, wide[half], half, node)  # dead, unless something needs real halves
     widened = drop_dead_code(Program(program.inputs, tuple(nodes), program.outputs))
     return fuse_maps(fold_weights(widened))
 
@@ -93,9 +97,8 @@ def _in_singles(codelet: Map, inputs: tuple[DType, ...]) -> Map:
             return Cast(Cast(operands[0], FLOAT16), FLOAT32)
         return rounded_to_half(Cast(operands[0], FLOAT32))
 
-    return Map(
-        tuple(
-            rounded_to_half(new) if types[old] == FLOAT16 and not isinstance(old, Cast) else new
-            for old, new in zip(codelet.trees, rebuild(codelet.trees, widen), strict=True)
-        )
-    )
+    results = []
+    for old, new in zip(codelet.trees, rebuild(codelet.trees, widen), strict=True):
+        needs_rounding = types[old] == FLOAT16 and not isinstance(old, Cast)
+        results.append(rounded_to_half(new) if needs_rounding else new)
+    return Map(tuple(results))

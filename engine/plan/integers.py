@@ -1,7 +1,6 @@
 """Multiplies quantised integers as float32, where no sum can be too large for that to be exact."""
 
 from dataclasses import replace
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -11,8 +10,7 @@ from engine.passes.rewrite import Sweep, rewrite
 from engine.plan.weights import prepared
 from simulator.expr.tree import Apply, Cast, Const, Expr, Placeholder
 from simulator.expr.types import infer_types
-from simulator.ir.constant import Constant
-from simulator.ir.dtypes import FLOAT32, INT32
+from simulator.ir.dtypes import FLOAT32, INT32, Array
 from simulator.ir.program import Node, Program, Value
 from simulator.primitives.contraction import Convolution, MatMul
 from simulator.primitives.map import Map
@@ -22,9 +20,6 @@ EXACT_BOUND = 1 << 24
 TO_INT32 = Map((Cast(Placeholder(1), INT32),))
 
 Bounds = tuple[int, int]
-
-# Finding one reads the whole weight, which a new shape must not have to.
-_largest_sums: WeakKeyDictionary[Constant, dict[tuple[int, ...], int]] = WeakKeyDictionary()
 
 
 def widen_integers(program: Program) -> Program:
@@ -37,7 +32,8 @@ def _as_floats(node: Node, sweep: Sweep) -> list[Node] | None:
     if result.dtype != INT32 or x.dtype.kind not in "iu" or x.dtype == INT32 or not w.constant:
         return None
     summed = (w.ndim - 2,) if isinstance(node.primitive, MatMul) else tuple(range(1, w.ndim))
-    if max(map(abs, _bounds(x, sweep))) * _largest_sum(w.constant, summed) > EXACT_BOUND:
+    least, greatest = _bounds(x, sweep)
+    if max(-least, greatest) * w.constant.measure(_largest_sum, summed) > EXACT_BOUND:
         return None
     wide, total = Value(x.shape, FLOAT32, x.name), Value(result.shape, FLOAT32, result.name)
     return [
@@ -47,11 +43,8 @@ def _as_floats(node: Node, sweep: Sweep) -> list[Node] | None:
     ]
 
 
-def _largest_sum(weights: Constant, axes: tuple[int, ...]) -> int:
-    known = _largest_sums.setdefault(weights, {})
-    if axes not in known:
-        known[axes] = int(abs(weights.evaluate().astype(INT32)).sum(axes).max(initial=0))
-    return known[axes]
+def _largest_sum(weights: Array, axes: tuple[int, ...]) -> int:
+    return int(abs(weights.astype(INT32)).sum(axes).max(initial=0))
 
 
 def _bounds(value: Value, sweep: Sweep) -> Bounds:
@@ -73,7 +66,8 @@ def _tree_bounds(codelet: Map, inputs: tuple[Value, ...], sweep: Sweep) -> dict[
     for tree, dtype in infer_types(codelet.trees, tuple([x.dtype for x in inputs])).items():
         if dtype.kind not in "iu":
             continue
-        low, high = limits = np.iinfo(dtype).min, np.iinfo(dtype).max
+        limits = np.iinfo(dtype)
+        low, high = limits.min, limits.max
         match tree, [found.get(operand) for operand in tree.operands]:
             case Const(value=number), _:
                 low = high = int(number)
@@ -83,5 +77,6 @@ def _tree_bounds(codelet: Map, inputs: tuple[Value, ...], sweep: Sweep) -> dict[
                 low, high = least, greatest
             case Apply(operation="subtract"), [(least, greatest), (least_taken, most_taken)]:
                 low, high = least - most_taken, greatest - least_taken
-        found[tree] = (low, high) if limits[0] <= low and high <= limits[1] else limits
+        may_wrap = low < limits.min or high > limits.max
+        found[tree] = (limits.min, limits.max) if may_wrap else (low, high)
     return {at: found[tree] for at, tree in enumerate(codelet.trees) if tree in found}

@@ -20,7 +20,8 @@ def merge_projections(program: Program) -> Program:
     replaced: dict[Node, list[Node]] = {}
     for family in families.values():
         if len(family) > 1:
-            replaced |= {node: [] for node in family} | {family[0]: _merged(family)}
+            replaced.update({node: [] for node in family})
+            replaced[family[0]] = _merged(family)
     nodes = [made for node in program.nodes for made in replaced.get(node, [node])]
     return Program(program.inputs, tuple(nodes), program.outputs) if replaced else program
 
@@ -51,8 +52,8 @@ def _merged(family: list[Node]) -> list[Node]:
     nodes = [Node(first.primitive, inputs, (whole,), merged_origins(family), first.mark)]
     start = 0
     for node in family:
-        columns = range(start, start := start + node.outputs[0].shape[-1])
-        nodes.append(
-            Node(Slice((*map(range, rows), columns)), (whole,), node.outputs, node.origins)
-        )
+        stop = start + node.outputs[0].shape[-1]
+        own_columns = Slice((*map(range, rows), range(start, stop)))
+        nodes.append(Node(own_columns, (whole,), node.outputs, node.origins))
+        start = stop
     return nodes

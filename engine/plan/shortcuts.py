@@ -1,4 +1,4 @@
-"""Cheaper spellings for parts of a codelet. Equal trees are one object, so a match is exact."""
+"""Cheaper spellings for parts of a codelet."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -8,8 +8,9 @@ from itertools import permutations
 
 from engine.passes.rewrite import Sweep, rewrite
 from engine.plan.gelu import gelu
+from engine.plan.patterns import number_in, operands_of
 from simulator.expr import operations as ops
-from simulator.expr.tree import Apply, Cast, Const, Expr, rebuild
+from simulator.expr.tree import Apply, Expr, rebuild
 from simulator.expr.types import infer_types
 from simulator.ir.dtypes import FLOAT32, DType
 from simulator.ir.program import Node, Program
@@ -41,24 +42,29 @@ def _shortened(codelet: Map, inputs: tuple[DType, ...]) -> Map:
 
 def _gelu(tree: Expr) -> Expr | None:
     """The product of x, 0.5 and 1 + erf(x / √2), in any order."""
-    if operands := _operands(tree, "gelu_erf"):
+    if operands := operands_of(tree, "gelu_erf"):
         return gelu(operands[0])
     for inner, outer in _either_way(tree, "multiply"):
-        for step, x, half in permutations((*_operands(inner, "multiply"), outer), 3):
-            if _number(half) == 0.5 and _is_twice_normal_cdf(step, x):
+        for step, x, half in permutations((*operands_of(inner, "multiply"), outer), 3):
+            if number_in(half) == 0.5 and _is_twice_normal_cdf(step, x):
                 return gelu(x)
     return None
 
 
 def _is_twice_normal_cdf(tree: Expr, x: Expr) -> bool:
-    return any(
-        _number(one) == 1
-        and _operands(scaled, operation)[:1] == (x,)
-        and math.isclose(_number(scaled.operands[1]) or 0, root, rel_tol=2e-7)
-        for one, other in _either_way(tree, "add")
-        for scaled in _operands(other, "erf")
-        for operation, root in (("divide", math.sqrt(2)), ("multiply", math.sqrt(0.5)))
-    )
+    """Whether it is 1 + erf(x / √2)."""
+    for one, other in _either_way(tree, "add"):
+        if number_in(one) == 1 and (operands := operands_of(other, "erf")):
+            return _is_over_root_two(operands[0], x)
+    return False
+
+
+def _is_over_root_two(tree: Expr, x: Expr) -> bool:
+    for operation, wanted in (("divide", math.sqrt(2)), ("multiply", math.sqrt(0.5))):
+        match operands_of(tree, operation):
+            case (scaled, factor) if scaled is x:
+                return math.isclose(number_in(factor) or 0, wanted, rel_tol=2e-7)
+    return False
 
 
 def _softmax(tree: Expr) -> Expr | None:
@@ -69,10 +75,10 @@ def _softmax(tree: Expr) -> Expr | None:
 
 def _guarded_softmax(tree: Expr) -> Expr | None:
     """A softmax is NaN along a whole row or nowhere in it."""
-    if operands := _operands(tree, "select"):
+    if operands := operands_of(tree, "select"):
         instead, x = operands[0], _first_operand(operands[1], depth=1)
         p = ops.row_softmax(x, math.nan)
-        if _number(instead) is not None and tree is ops.select(instead, p, ops.is_nan(p)):
+        if number_in(instead) is not None and tree is ops.select(instead, p, ops.is_nan(p)):
             return ops.row_softmax(x, instead)
     return None
 
@@ -82,19 +88,10 @@ def _sum_of_squares(tree: Expr) -> Expr | None:
     return ops.row_dot(x, x) if tree in (ops.row_sum(ops.square(x)), ops.row_sum(x * x)) else None
 
 
-def _operands(tree: Expr, operation: str) -> tuple[Expr, ...]:
-    return tree.operands if isinstance(tree, Apply) and tree.operation == operation else ()
-
-
 def _either_way(tree: Expr, operation: str) -> Iterable[tuple[Expr, Expr]]:
-    return permutations(_operands(tree, operation), 2)
+    return permutations(operands_of(tree, operation), 2)
 
 
 def _first_operand(tree: Expr, depth: int) -> Expr:
     """Where a formula has its variable, if the tree is that formula."""
     return _first_operand(tree.operands[0], depth - 1) if depth and tree.operands else tree
-
-
-def _number(tree: Expr) -> float | None:
-    constant = tree.operands[0] if isinstance(tree, Cast) and tree.dtype == FLOAT32 else tree
-    return constant.value if isinstance(constant, Const) else None

@@ -8,6 +8,7 @@ from engine.plan.halves import widen_halves
 from engine.plan.integers import widen_integers
 from engine.plan.padding import fold_padding
 from engine.plan.projections import merge_projections
+from engine.plan.rectifiers import respell_rectifiers
 from engine.plan.row_codelets import fuse_attention, map_row_reductions, split_epilogues
 from engine.plan.shortcuts import take_shortcuts
 from engine.plan.weights import fold_weights, lay_out_weights, use_winograd
@@ -20,6 +21,7 @@ PLAN_PASSES: tuple[Pass, ...] = (
     fold_padding,
     map_row_reductions,
     fuse_maps,
+    respell_rectifiers,
     widen_halves,
     use_winograd,  # which is not exact, so before integers pass for floats
     widen_integers,

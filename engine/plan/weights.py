@@ -7,7 +7,7 @@ not depend on the batch or the sequence, or a weight would be held once for each
 from dataclasses import replace
 from math import prod
 
-from engine.passes.rewrite import Sweep, replacing, rewrite
+from engine.passes.rewrite import Rule, Sweep, replacing, rewrite
 from simulator.ir.constant import SMALL_BYTES, Constant, derive
 from simulator.ir.dtypes import FLOAT32
 from simulator.ir.primitive import Primitive
@@ -25,8 +25,9 @@ from simulator.primitives.prepared import (
     WinogradConvolution,
     WinogradFilters,
 )
+from simulator.primitives.recurrence import Recurrence
 from simulator.primitives.relayout import Relayout
-from simulator.primitives.view import Reshape, Transpose
+from simulator.primitives.view import Reshape, Slice, Transpose
 
 WINOGRAD_CHANNELS = 32  # with fewer, the transforms cost more than they save
 WINOGRAD_POSITIONS = 12 * TILE * TILE  # with fewer, reading the larger weights does
@@ -98,14 +99,27 @@ def lay_out_weights(program: Program) -> Program:
         if value.constant and not (at == 1 and isinstance(node.primitive, MatMul))
     }
 
-    def for_matmul(node: Node, _: Sweep) -> list[Node] | None:
+    def for_matmul(node: Node, sweep: Sweep) -> list[Node] | None:
         x, w = node.inputs
-        if w.ndim != 2 or w.constant is None or w.constant.storage in tied:
+        if w.constant is None or w.constant.storage in tied:
             return None
+        if w.ndim > 2:
+            return _untransposed(node, sweep)
         panels = _as_panels(w)
         return [replacing([node], PanelMatMul(), x, panels)] if panels else None
 
-    return rewrite(program, {MatMul: for_matmul, Convolution: _for_convolution})
+    rules: dict[type[Primitive], Rule] = {MatMul: for_matmul, Convolution: _for_convolution}
+    return rewrite(program, rules | dict.fromkeys(Recurrence.__subclasses__(), _untransposed))
+
+
+def _untransposed(node: Node, _: Sweep) -> list[Node] | None:
+    """BLAS is up to three times slower on a stack of small matrices that are transposed."""
+    x, w, *others = node.inputs
+    recipe = w.constant.recipe if w.constant else None
+    if recipe is None or not isinstance(recipe.primitive, Transpose | Slice):
+        return None
+    dense = prepared(w, Relayout(tuple(range(w.ndim))))
+    return [replace(node, inputs=(x, dense, *others))]
 
 
 def _for_convolution(node: Node, _: Sweep) -> list[Node] | None:

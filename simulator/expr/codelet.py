@@ -113,7 +113,8 @@ class _Writer:
         lines = [f"def codelet({', '.join([*inputs, *outputs, *registers])}):"]
         for function, operands, result, _ in self.calls:
             arguments = ", ".join(places.get(operand, operand) for operand in operands)
-            keyword = "out=" * (function in WANT_WHOLE_OPERANDS)  # slower, but these insist on it
+            # A keyword is slower, but these insist on it.
+            keyword = "out=" if function in WANT_WHOLE_OPERANDS else ""
             lines.append(f"    {function}({arguments}, {keyword}{places[result]})")
         source = "\n".join(lines)
         exec(source, self.namespace)
@@ -184,7 +185,7 @@ class _Writer:
     def _last_reads(self) -> dict[str, int]:
         """For each name, the first call whose result may be written over it."""
         return {
-            name: at + (not call.in_place)
+            name: at if call.in_place else at + 1
             for at, call in enumerate(self.calls)
             for name in call.operands
         }

@@ -9,7 +9,7 @@ every shape of a model shares its folded, merged and re-laid weights, and no wei
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 SMALL_BYTES = 16 << 10
 
+Measure = TypeVar("Measure")
+
 _interned: WeakValueDictionary[Hashable, Constant] = WeakValueDictionary()
 
 
@@ -32,12 +34,13 @@ class Recipe(NamedTuple):
 
 
 class Constant:
-    __slots__ = ("__weakref__", "_array", "page_out", "peak_bytes", "recipe", "type")
+    __slots__ = ("__weakref__", "_array", "_measures", "page_out", "peak_bytes", "recipe", "type")
 
     def __init__(self, type: TensorType, array: Array | None, recipe: Recipe | None) -> None:
         self.type = type
         self.recipe = recipe
         self._array = array
+        self._measures: dict[Hashable, Any] = {}
         # A weight that is mapped from a file can give its pages back once it has been copied.
         self.page_out: Callable[[], None] | None = None
         # The largest array that carrying out the recipe would make.
@@ -76,6 +79,13 @@ class Constant:
     def evaluate(self) -> Array:
         """The values, without keeping them."""
         return self._array if self._array is not None else _carry_out(self)
+
+    def measure(self, function: Callable[..., Measure], *arguments: Hashable) -> Measure:
+        """`function(values, *arguments)`, kept so that a new shape need not read a weight again."""
+        key = (function, arguments)
+        if key not in self._measures:
+            self._measures[key] = function(self.evaluate(), *arguments)
+        return cast(Measure, self._measures[key])
 
 
 def derive(

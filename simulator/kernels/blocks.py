@@ -48,7 +48,7 @@ def bind_codelet(
     threads = space.threads_for(prod(shape) * codelet.calls * NANOSECONDS_PER_CALL)
     # Each call takes the GIL again, so threads get in each other's way less with larger blocks.
     most = BLOCK_ELEMENTS * min(threads, 2) // prod(row)
-    pieces = cut(walk.extents[: len(walk.extents) - by_rows], most, threads)
+    pieces = cut(walk.extents[:-1] if by_rows else walk.extents, most, threads)
     if len(pieces) == 1:
         registers, fills = _take_registers(codelet, walk.extents, space)
         whole = partial(_filled, fills, codelet.function) if fills else codelet.function
@@ -134,7 +134,7 @@ def plan_walk(shape: Shape, layouts: tuple[tuple[Shape, Shape], ...], by_rows: b
     rank = len(shape)
     shapes = [(1,) * (rank - len(own)) + own for own, _ in layouts]
     strides = [(0,) * (rank - len(own)) + own for _, own in layouts]
-    movable = rank - by_rows
+    movable = rank - 1 if by_rows else rank
     order = [*sorted(range(movable), key=lambda axis: -strides[-1][axis]), *range(movable, rank)]
 
     def continues(outer: int, inner: int) -> bool:

@@ -82,9 +82,8 @@ def bind_windows(
         return kernel
 
     rows = BAND_ELEMENTS // (2 * filters if is_depthwise else depth * groups)
-    lines = max(rows, 1 if is_depthwise else min(filters // 2, BAND_MIN_ROWS)) // prod(
-        out.shape[2:-1]
-    )
+    least_rows = 1 if is_depthwise else min(filters // 2, BAND_MIN_ROWS)
+    lines = max(rows, least_rows) // prod(out.shape[2:-1])
     nanoseconds = 2 * out.size * depth / FLOPS_PER_NANOSECOND + out.size
     if groups == 1 and out.size // filters < filters:
         nanoseconds = 0  # threads do better to share the weights' columns than so few rows

@@ -1,5 +1,4 @@
-"""Activation functions. They add a positive and a negative part where ONNX selects between them,
-because numpy's `where` is several times slower than its arithmetic."""
+"""Activation functions."""
 
 from collections.abc import Callable
 from math import pi, sqrt
@@ -12,7 +11,7 @@ from simulator.ir.dtypes import FLOAT64, is_float
 
 
 def _elu(x: Expr, alpha: float = 1.0) -> Expr:
-    return ops.relu(x) + ops.expm1(ops.minimum(x, 0)) * alpha
+    return ops.select(ops.expm1(x) * alpha, x, x < 0)
 
 
 def _gelu_tanh(x: Expr) -> Expr:
@@ -25,7 +24,7 @@ def _hard_sigmoid(x: Expr, alpha: float = 0.2, beta: float = 0.5) -> Expr:
 
 
 def _leaky_relu(x: Expr, alpha: Expr | float = 0.01) -> Expr:
-    return ops.relu(x) + ops.minimum(x, 0) * alpha
+    return ops.select(x * alpha, x, x < 0)
 
 
 def _softplus(x: Expr) -> Expr:
@@ -84,8 +83,6 @@ def hard_swish(x: Tensor) -> Tensor:
 
 @operator("LeakyRelu")
 def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
-    if 0 < alpha <= 1:
-        return apply(lambda x: ops.maximum(x * alpha, x), x)
     return apply(_leaky_relu, x, alpha)
 
 

@@ -1,4 +1,4 @@
-"""Normalisations. They reduce along the last axis, which lets the host fuse each into one pass."""
+"""Normalisations. A variance is always taken about the mean."""
 
 from math import prod
 

@@ -9,7 +9,7 @@ from engine.frontend.attributes import forwards_attributes
 from engine.frontend.ops.activations import ACTIVATIONS
 from engine.frontend.ops.indexing import gather_elements, reverse_sequence
 from engine.frontend.registry import chosen, operator
-from engine.frontend.tensor import Tensor, apply, concatenate, emit, iota
+from engine.frontend.tensor import Tensor, apply, concatenate, iota
 from simulator.expr import operations as ops
 from simulator.expr.tree import Expr, Placeholder
 from simulator.ir.dtypes import INT64
@@ -20,7 +20,6 @@ from simulator.primitives.recurrence import (
     Recurrence,
     SimpleRecurrence,
 )
-from simulator.primitives.relayout import Relayout
 
 X = Placeholder(1)
 BACKWARD = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
@@ -65,16 +64,16 @@ class _Layer:
             own = {p: unused[p].pop(0) for p in signature(formula).parameters if unused.get(p)}
             clipped = at % count < 2  # an LSTM's cell is not
             formulas.append(formula(ops.clamp(X, -clip, clip) if clip and clipped else X, **own))
-        self.activations = [tuple(formulas[at * count :][:count]) for at in range(self.lanes)]
+        self.activations = [
+            tuple(formulas[lane * count : (lane + 1) * count]) for lane in range(self.lanes)
+        ]
 
     def _per_gate(self, weights: Tensor, depth: int) -> Tensor:
         """As [gates, lanes, depth, width]."""
         if weights.shape != (expected := (self.lanes, self.gates * self.width, depth)):
             raise DeviceError(f"expected weights of {list(expected)}, got {list(weights.shape)}")
         split = weights.widened().reshape((self.lanes, self.gates, self.width, depth))
-        turned = split.transpose((1, 0, 3, 2))
-        # BLAS is up to three times slower on small matrices that are transposed.
-        return emit(Relayout((0, 1, 2, 3)), turned) if turned.constant else turned
+        return split.transpose((1, 0, 3, 2))
 
     def vectors(self, packed: Tensor | None, count: int) -> Tensor:
         """Biases or peepholes, as [count, lanes, 1, width]."""
