@@ -55,22 +55,22 @@ class Infer(NamedTuple):
 
     model: int
     calls: list[Call]
-    merge: bool
+    groups: list[int]  # how many calls each member of a joined run merges. Empty: one by one.
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Plain tuples pickle several times as fast as named ones."""
-        return _infer, (self.model, list(map(tuple, self.calls)), self.merge)
+        return _infer, (self.model, list(map(tuple, self.calls)), self.groups)
 
 
-def _infer(model: int, calls: list[tuple[Any, ...]], merge: bool) -> Infer:
-    return Infer(model, list(map(Call._make, calls)), merge)
+def _infer(model: int, calls: list[tuple[Any, ...]], groups: list[int]) -> Infer:
+    return Infer(model, list(map(Call._make, calls)), groups)
 
 
 class Inferred(NamedTuple):
     """Outcomes in the order of the calls. Those that the time slice did not reach have none."""
 
     outcomes: list[Execution | EngineError]
-    batching: Ruling | None = None  # for these shapes, if merging was asked for
+    rulings: Sequence[Ruling] = ()  # for each group
 
 
 Task = Load | Drop | Inspect | Infer

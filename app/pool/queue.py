@@ -1,4 +1,4 @@
-"""The requests that wait for one model, and the choice of those that go next."""
+"""The requests that wait for one model."""
 
 import asyncio
 from collections import OrderedDict
@@ -9,8 +9,6 @@ from typing import Any
 
 from app.pool.messages import Inspect
 from engine.batching.execution import Call
-
-LOOKAHEAD = 256  # how far down the queue to look for requests of the same shapes
 
 
 @dataclass(slots=True, eq=False)
@@ -61,17 +59,8 @@ class RequestQueue:
     def remove(self, request: Request) -> None:
         del self._levels[request.level][request]
 
-    def like_head(self, max_samples: int) -> tuple[list[Request], bool]:
-        """The head and those that can join it, and whether there is room for no more."""
-        head = self.head
-        group, samples = [head], head.samples
-        for request in islice(self, 1, max(LOOKAHEAD, max_samples)):
-            if request.kind == head.kind:
-                if samples + request.samples > max_samples:
-                    return group, True
-                group.append(request)
-                samples += request.samples
-        return group, samples >= max_samples
+    def first(self, count: int) -> list[Request]:
+        return list(islice(self, count))
 
     def first_calls(self, count: int) -> list[Request]:
         """The head, and the inferences that follow it, up to `count` in all."""

@@ -7,13 +7,15 @@ merged, overtaken, cancelled or timed out. The one exception keeps devices busy 
 import asyncio
 import time
 from collections.abc import Iterable
+from itertools import accumulate
 from typing import Any, NamedTuple, cast
 
 from app.logs import bugs
+from app.pool.batcher import Batch
 from app.pool.channel import MAX_JOBS
 from app.pool.device import Job, PoolDevice, log
 from app.pool.messages import Description, Infer, Inferred, Inspect, Load
-from app.pool.model import Batch, PooledModel
+from app.pool.model import PooledModel
 from app.pool.queue import Request
 from app.pool.settings import PoolSettings
 from app.pool.stats import FailureReason
@@ -134,14 +136,14 @@ class Scheduler:
         return False
 
     def _next_batch(self, model: PooledModel, devices: int) -> Batch | None:
-        batch = model.next_batch(devices)
+        batch = model.batcher.next_batch(devices, may_wait=model.is_open)
         if isinstance(batch, Batch):
             return batch
         self._wake_within(batch)
         return None
 
     def _send(self, device: PoolDevice, model: PooledModel, batch: Batch) -> None:
-        requests, merge = batch
+        requests, groups = batch
         for request in requests:
             model.queue.remove(request)
         del self._turns[model]
@@ -155,8 +157,8 @@ class Scheduler:
                 device.send(Job(model, task, requests))
             case Call():
                 calls = cast(list[Call], [request.work for request in requests])
-                expected = model.request_seconds * len(calls)
-                device.send(Job(model, Infer(model.id, calls, merge), requests, expected))
+                expected = model.batcher.request_seconds * len(calls)
+                device.send(Job(model, Infer(model.id, calls, groups), requests, expected))
 
     def _wake_within(self, seconds: float) -> None:
         when = self._loop.time() + seconds
@@ -249,24 +251,29 @@ class Scheduler:
         model, requests, served, now = job.model, job.requests, 0, time.monotonic_ns()
         if not requests:  # recalled
             return
-        if answer.batching:
-            model.learn(requests[0].kind, answer.batching)
+        groups = cast(Infer, job.task).groups
+        for size, stop, ruling in zip(groups, accumulate(groups), answer.rulings, strict=False):
+            if size > 1:
+                model.learn(requests[stop - 1].kind, ruling)
+        latest = None
         for outcome in answer.outcomes:
             if isinstance(outcome, Execution):
                 start, served = served, served + len(outcome.outputs)
-                _reply(job, requests[start:served], outcome, now)
+                latest = outcome, requests[start:served]
+                _reply(job, *latest, now)
             else:
                 self.fail(model, requests[served], outcome, "BACKEND")
                 served += 1
+        if latest:
+            model.batcher.learn(*latest, len(requests) if len(groups) > 1 else len(latest[1]))
         model.stats.last_inference = time.time_ns() // 1_000_000
         self._requeue(model, requests[served:])
 
 
-def _reply(job: Job, requests: list[Request], run: Execution, now_ns: int) -> None:
+def _reply(job: Job, run: Execution, requests: list[Request], now_ns: int) -> None:
     stats, samples = job.model.stats, 0
     for request in requests:
         samples += request.samples
-    job.model.request_seconds = (run.run_ns or 1) / 1e9 / len(requests)
     stats.batch_stats[samples].add(run)
     for at, request in enumerate(requests):
         if not request.future.done():

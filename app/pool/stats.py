@@ -22,7 +22,7 @@ class BatchStats:
     def add(self, run: Execution) -> None:
         self.count += 1
         self.merge_ns += run.merge_ns
-        self.run_ns += run.run_ns
+        self.run_ns += run.compile_ns + run.run_ns
         self.split_ns += run.split_ns
 
 

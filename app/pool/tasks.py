@@ -5,6 +5,7 @@ import gc
 import logging
 import time
 import traceback
+from itertools import accumulate, pairwise
 from typing import Any
 
 from app.pool import system
@@ -98,8 +99,8 @@ class Workbench:
 
     def _counts(self, task: Task) -> tuple[int, int]:
         if runner := self._runners.get(task.model):
-            counters = runner.compiled.counters
-            return counters.compiles, counters.cache_hits
+            meter = runner.compiled.meter
+            return meter.compiles, meter.cache_hits
         return 0, 0
 
     def _perform(self, task: Task) -> Any:
@@ -133,9 +134,8 @@ class Workbench:
         if model.signature.is_static:
             with explaining_overflow(compiled):
                 compiled.prepare({})
-        runner = Runner(
-            compiled, self._announce, dataflow=dataflow, insists=spec.scheduling.insists
-        )
+        compiled.meter.announce = self._announce
+        runner = Runner(compiled, dataflow=dataflow, insists=spec.scheduling.insists)
         if dataflow:
             signature = step_signature(model.signature, dataflow)
             ruling = Ruling(False, "the steps of a session are never merged")
@@ -159,10 +159,9 @@ class Workbench:
         if self._progress.is_recalled:
             return Inferred([])
         runner = self._runners[task.model]
-        if task.merge:
+        if task.groups:
             try:
-                merged, ruling = runner.run_together(task.calls)
-                return Inferred([self._checked(runner, outcome) for outcome in merged], ruling)
+                return self._infer_groups(runner, task)
             except MemoryError:
                 raise
             except Exception:  # a bug of ours: let it fail only those that meet it alone
@@ -178,6 +177,15 @@ class Workbench:
             if time.monotonic() > deadline:
                 break
         return Inferred(outcomes)
+
+    def _infer_groups(self, runner: Runner, task: Infer) -> Inferred:
+        edges = accumulate(task.groups, initial=0)
+        groups = [task.calls[start:stop] for start, stop in pairwise(edges)]
+        if len(groups) > 1:
+            outcomes, rulings = runner.run_joined(groups)
+        else:
+            outcomes, *rulings = runner.run_together(task.calls)
+        return Inferred([self._checked(runner, outcome) for outcome in outcomes], rulings)
 
     def _announce(self, compiling: bool) -> None:
         self._progress.begin_step(Phase.COMPILE if compiling else Phase.RUN)

@@ -107,7 +107,7 @@ def measure(load, running, folder, options):
     """Each server's medians over the rounds, which they run in turn."""
     expected, files, rounds = answer(load, OURS, running[OURS]), {}, {}
     for name, server in running.items():
-        tolerance = 1e-4 * max(1, np.abs(expected).max())
+        tolerance = 1e-4 * np.abs(expected).max()
         np.testing.assert_allclose(answer(load, name, server), expected, rtol=0, atol=tolerance)
         files[name], rounds[name] = write_requests(load, name, server, folder), []
         wrk(server, files[name], load.connections, load.warm_up_seconds if name == OURS else 3)

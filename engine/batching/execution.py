@@ -25,6 +25,8 @@ class Execution(NamedTuple):
     merge_ns: int
     run_ns: int
     split_ns: int
+    compile_ns: int  # which is no part of the others
+    joinable_rows: float  # see `Plan`
 
 
 def count_samples(tensors: Tensors) -> int | None:

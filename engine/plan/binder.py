@@ -1,78 +1,28 @@
 """Gives every value of a program a place in the arena, and binds each kernel to those places."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
-from functools import partial
-from itertools import pairwise
-from math import prod
-from typing import NamedTuple, Protocol
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
-from simulator.ir.dtypes import Array, DType, Shape
-from simulator.ir.errors import DeviceError
-from simulator.ir.primitive import Kernel
-from simulator.ir.program import Node, Program, TensorType, Value
-from simulator.ir.workspace import Routine, Workspace
+from engine.plan.bound import BoundProgram, Meeting, Step
+from engine.plan.meetings import is_joinable
+from engine.plan.space import ArenaSpace, Span
+from simulator.ir.dtypes import Array
+from simulator.ir.program import Node, Program, Value
+from simulator.ir.workspace import Routine
 from simulator.kernels.arena import Allocator
 from simulator.kernels.team import Team
 from simulator.kernels.views import settled
 from simulator.primitives.relayout import Relayout
 from simulator.primitives.view import View
 
-SHARE_NANOSECONDS = 100_000  # less work than this does not repay waking a thread
-
-
-class KernelFault(Exception):
-    """A kernel refused its data. `inputs` names the program's inputs that the data came from."""
-
-    def __init__(self, message: str, inputs: list[str]) -> None:
-        super().__init__(message)
-        self.inputs = inputs
-
-
-class _Step(NamedTuple):
-    kernel: Kernel
-    operands: tuple[Value, ...]  # none, if the kernel has them already
-    node: Node
-
-
-@dataclass
-class BoundProgram:
-    """Ready to run. The inputs and outputs stay outside the arena, so that neither is copied."""
-
-    program: Program
-    arrays: dict[Value, Array] = field(default_factory=dict)  # constants, and views of the arena
-    fresh: list[Value] = field(default_factory=list)  # outputs, allocated for each run
-    late_views: list[tuple[Callable[[Array], Array], Value, Value]] = field(default_factory=list)
-    steps: list[_Step] = field(default_factory=list)
-
-    def __call__(self, inputs: Sequence[Array]) -> list[Array]:
-        arrays = self.arrays.copy()
-        for value, array in zip(self.program.inputs, inputs, strict=True):
-            arrays[value] = (
-                array if array.flags.c_contiguous and array.flags.aligned else array.copy()
-            )
-        unclaimed = {value: np.empty(value.shape, value.dtype) for value in self.fresh}
-        arrays.update(unclaimed)
-        for view, source, result in self.late_views:
-            arrays[result] = view(arrays[source])
-        for kernel, operands, node in self.steps:
-            try:
-                kernel(*map(arrays.__getitem__, operands))
-            except (DeviceError, KernelFault) as fault:
-                names = [value.name for value in self.program.inputs_reaching(node)]
-                raise KernelFault(f"{node.origins[0]}: {fault}", names) from fault
-        return [
-            unclaimed.pop(value) if value in unclaimed else arrays[value].copy()
-            for value in self.program.outputs
-        ]
-
 
 @dataclass(eq=False)
 class _Buffer:
-    span: tuple[int, int]
+    span: Span
     holders: int = 0  # the live values that are views of it
 
 
@@ -84,20 +34,16 @@ class Lasting(Protocol):
     def tuned(self, program: Program) -> Program: ...
 
 
-class Binder(Workspace):
+class Binder(ArenaSpace):
     """Binds one program in a single sweep. Memory is taken when a value is made, and given back
     after the last reader of its last view."""
 
     def __init__(self, memory: Array, allocator: Allocator, team: Team, plan: Lasting) -> None:
-        self._memory = memory
-        self._allocator = allocator
-        self._team = team
+        super().__init__(memory, allocator, team)
         self._plan = plan
-        self._threads = team.size  # but one inside a thread's share
         self._arrays: dict[Value, Array] = {}
         self._buffers: dict[Value, _Buffer] = {}
         self._late: set[Value] = set()  # their arrays here only show the shape and strides
-        self._scratch: list[tuple[int, int]] = []
 
     def bind(self, program: Program) -> BoundProgram:
         program = self._plan.tuned(program)
@@ -113,17 +59,16 @@ class Binder(Workspace):
             if isinstance(node.primitive, View):
                 self._view(node, node.primitive)
             else:
+                if is_joinable(node):
+                    self._meet(node, dying)
                 self._step(node, dying)
             self._release(dying)
         self._release(list(self._buffers))
         wanted = self._outputs.union(*(step.operands for step in self._bound.steps))
+        for meeting in self._bound.meetings:
+            wanted.update(meeting.node.inputs + meeting.node.outputs)
         self._bound.arrays = {value: self._arrays[value] for value in wanted - self._late}
         return self._bound
-
-    def scratch(self, shape: Shape, dtype: DType) -> Array:
-        array, span = self._allocate(TensorType(shape, dtype))
-        self._scratch.append(span)
-        return array
 
     def routine(self, body: Program) -> Routine:
         # A body leaves nothing in the arena, so scratch that must outlast a call is taken first.
@@ -136,18 +81,11 @@ class Binder(Workspace):
 
         return counted
 
-    def threads_for(self, nanoseconds: float) -> int:
-        return max(1, min(self._threads, int(nanoseconds // SHARE_NANOSECONDS)))
-
-    def spread(self, bind_share: Callable[[slice], Kernel], count: int, threads: int) -> Kernel:
-        threads = min(threads, count)
-        if threads == 1:
-            return bind_share(slice(0, count))
-        edges = [-(-count * at // threads) for at in range(threads + 1)]
-        self._threads = 1
-        kernels = [bind_share(slice(*share)) for share in pairwise(edges)]
-        self._threads = self._team.size
-        return partial(self._team.run, kernels)
+    def _meet(self, node: Node, dying: Collection[Value]) -> None:
+        live = {value: buffer for value, buffer in self._buffers.items() if value not in dying}
+        if not any(value.dtype.hasobject for value in live):  # strings lie outside the arena
+            memory = [self._memory[slice(*buffer.span)] for buffer in set(live.values())]
+            self._bound.meetings.append(Meeting(len(self._bound.steps), node, memory))
 
     def _step(self, node: Node, dying: Collection[Value]) -> None:
         inputs = [self._arrays[value] for value in node.inputs]
@@ -167,7 +105,7 @@ class Binder(Workspace):
             kernel = node.primitive.bind(inputs, outputs, self)
             if self._late.isdisjoint(operands):
                 kernel, operands = settled(kernel, inputs + outputs), ()
-            self._bound.steps.append(_Step(kernel, operands, node))
+            self._bound.steps.append(Step(kernel, operands, node))
         while self._scratch:
             self._allocator.give_back(self._scratch.pop())
 
@@ -208,17 +146,6 @@ class Binder(Workspace):
     def _stand_in(self, value: Value) -> None:
         self._arrays[value] = np.empty(value.shape, value.dtype)
         self._late.add(value)
-
-    def _allocate(
-        self, type: TensorType, order: Sequence[int] | None = None
-    ) -> tuple[Array, tuple[int, int]]:
-        shape = type.shape if order is None else tuple(type.shape[axis] for axis in order)
-        if type.dtype.hasobject:  # strings are Python objects, which raw memory cannot hold
-            span, array = self._allocator.take(0), np.empty(shape, type.dtype)
-        else:
-            span = self._allocator.take(prod(shape) * type.dtype.itemsize)
-            array = np.ndarray(shape, type.dtype, self._memory.data, span[0])
-        return array if order is None else array.transpose(np.argsort(order)), span
 
     def _hold(self, value: Value, array: Array, buffer: _Buffer | None) -> None:
         self._arrays[value] = array

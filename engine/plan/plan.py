@@ -2,9 +2,12 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import cached_property
 
 from engine.passes.pipeline import Pass
-from engine.plan.binder import Binder, BoundProgram
+from engine.plan.binder import Binder
+from engine.plan.bound import BoundProgram
+from engine.plan.meetings import joinable_rows
 from engine.plan.tune import PLAN_PASSES, tune
 from simulator.device import Device
 from simulator.ir.dtypes import Array
@@ -30,6 +33,15 @@ class Plan:
         if program not in self._tuned:
             self._tuned[program] = tune(program, self._passes)
         return self._tuned[program]
+
+    @property
+    def is_bound(self) -> bool:
+        return self._bound is not None
+
+    @cached_property
+    def joinable_rows(self) -> float:
+        """The measure of its work in a joined run. 0 if it is better run alone."""
+        return joinable_rows(self.program, self.tuned(self.program))
 
     def bind(self) -> BoundProgram:
         arena = self.device.arena

@@ -1,13 +1,14 @@
 """A model on a device: compiles it for each set of shapes that it meets, and runs it."""
 
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 
 from engine.cache import Cache
-from engine.errors import DoesNotFit, InvalidInput, InvalidModel
+from engine.errors import DoesNotFit, InvalidInput, InvalidModel, Refusal
 from engine.frontend.faults import refusing
 from engine.frontend.marks import marks_for
 from engine.frontend.model import Model, Symbol
@@ -15,33 +16,33 @@ from engine.frontend.parts import Part
 from engine.frontend.segment import Form, Segment, trace_segment
 from engine.frontend.trace import Rules
 from engine.options import CompileOptions
-from engine.plan.binder import KernelFault
-from engine.runtime.executable import Executable, State, forms_of, owned
+from engine.plan.bound import KernelFault
+from engine.plan.joined import JOINED_ROWS, run_joined
+from engine.runtime.executable import (
+    Executable,
+    RunResult,
+    State,
+    Wanted,
+    arrays_of,
+    forms_of,
+    owned,
+)
+from engine.runtime.meter import Meter
 from engine.runtime.requests import checked_inputs, checked_shapes
 from engine.runtime.segments import SegmentedRun
 from engine.signature import Shapes
 from simulator.device import Device
+from simulator.ir.constant import Constant
 from simulator.ir.program import TensorType
 
 # Segments after the first have a cache of their own, so that shapes which depend on data, and may
-# never come again, cannot push out the shapes that callers send. They are much smaller.
-FIRST_SEGMENTS = 512
-LATER_SEGMENTS = 1024
+# never come again, cannot push out the shapes that callers send.
+FIRST_SEGMENTS_BYTES = 256 << 20
+LATER_SEGMENTS_BYTES = 128 << 20
 RECORDINGS = 8192
 
+Inputs = Mapping[str, Any]
 Forms = Mapping[Symbol, Form]
-
-
-@dataclass
-class Counters:
-    compiles: int = 0
-    cache_hits: int = 0
-
-
-class RunResult(NamedTuple):
-    outputs: dict[str, Any]
-    cycles: int
-    seconds: float
 
 
 class Overflow(DoesNotFit):
@@ -58,13 +59,13 @@ class CompiledModel:
         self.model = model
         self.device = device
         self.options = options
-        self.counters = Counters()
-        self.announce: Callable[[bool], None] = lambda compiling: None
+        self.meter = Meter()
         self._whole = Part.whole(model.graph)
         self._marks = marks_for(model, options.recompute)
         self._recordings = Cache[Any](RECORDINGS)
-        self._first_segments = Cache[Executable](FIRST_SEGMENTS)
-        self._later_segments = Cache[Executable](LATER_SEGMENTS)
+        self._first_segments = Cache[Executable](FIRST_SEGMENTS_BYTES)
+        self._later_segments = Cache[Executable](LATER_SEGMENTS_BYTES)
+        self._known_constants: WeakSet[Constant] = WeakSet()
 
     def prepare(self, shapes: Shapes) -> None:
         executable = self.executable(shapes)
@@ -73,15 +74,21 @@ class CompiledModel:
         with refusing("compiling the model"):
             self.device.in_turn(executable.plan.bind)
 
-    def run(self, inputs: Mapping[str, Any]) -> RunResult:
+    def run(self, inputs: Inputs, wanted: Wanted = None) -> RunResult:
+        """Gives at least the `wanted` outputs. The cycles are those of the whole model."""
         try:
             with refusing("running the model", InvalidInput):
-                outputs, cycles = self.device.in_turn(self._run, inputs)
+                return self.device.in_turn(self._run, inputs, wanted)
         except KernelFault as fault:
             known = self.model.signature.inputs_by_name
             sources = " and ".join(f"input {name!r}" for name in fault.inputs if name in known)
             raise InvalidInput(f"{fault}; check {sources}" if sources else str(fault)) from fault
-        return RunResult(outputs, cycles, cycles / self.device.target.clock_hz)
+
+    def run_joined(self, requests: Sequence[tuple[Inputs, Wanted]]) -> list[RunResult | None]:
+        """Run the requests in lockstep. None stands for one that cannot join, or that failed:
+        run alone, it gives its answer or its reason."""
+        with refusing("running the model", InvalidInput):
+            return self.device.in_turn(self._run_joined, requests)
 
     def executable(self, shapes: Shapes) -> Executable:
         """The first segment for these shapes. Nothing is run, and no activation is allocated."""
@@ -95,48 +102,72 @@ class CompiledModel:
     def admits(self, executable: Executable) -> bool:
         return executable.compiled.estimate.fits or not self.options.enforce_memory
 
-    def _run(self, inputs: Mapping[str, Any]) -> tuple[dict[str, Any], int]:
-        state, executable = self._checked(inputs)
+    def _run(self, inputs: Inputs, wanted: Wanted) -> RunResult:
+        state, executable = self._ready(inputs, wanted)
+        if executable.output_names:
+            return executable.result(*executable.run(state))
+        run = SegmentedRun(self._later_segment)
+        state = run.finish(executable, state)
+        outputs = {symbol.name: owned(state[symbol]) for symbol in self._whole.results}
+        return RunResult(outputs, run.cycles, run.cycles / self.device.target.clock_hz)
+
+    def _run_joined(self, requests: Sequence[tuple[Inputs, Wanted]]) -> list[RunResult | None]:
+        members, plans = {}, []
+        room = 2.0 * JOINED_ROWS  # the caller can only estimate the rows
+        for at, request in enumerate(requests):
+            with suppress(Refusal):
+                state, executable = self._ready(*request)
+                if 0 < executable.joinable_rows <= room:
+                    room -= executable.joinable_rows
+                    members[at] = executable
+                    plans.append((executable.plan.bind(), arrays_of(state)))
+        results: list[RunResult | None] = [None] * len(requests)
+        for at, outputs in zip(members, run_joined(plans, self.device), strict=True):
+            if not isinstance(outputs, KernelFault):
+                results[at] = members[at].result(outputs, members[at].compiled.estimate.cycles)
+        return results
+
+    def _ready(self, inputs: Inputs, wanted: Wanted) -> tuple[State, Executable]:
+        """The checked inputs, and their first segment, bound."""
+        state, executable = self._checked(inputs, wanted)
         if not self.admits(executable):
             shapes = {s.name: x.shape for s, x in state.items() if isinstance(x, np.ndarray)}
             raise Overflow(executable, shapes if len(shapes) == len(state) else None)
-        if executable.output_names:
-            outputs, cycles = executable.run(state)
-            return dict(zip(executable.output_names, outputs, strict=True)), cycles
-        run = SegmentedRun(self._later_segment)
-        state = run.finish(executable, state)
-        return {symbol.name: owned(state[symbol]) for symbol in self._whole.results}, run.cycles
+        if not executable.plan.is_bound:
+            with self.meter.compiling():
+                executable.plan.bind()
+        return state, executable
 
-    def _checked(self, inputs: Mapping[str, Any]) -> tuple[State, Executable]:
+    def _checked(self, inputs: Inputs, wanted: Wanted) -> tuple[State, Executable]:
         """Arrays of types that have an executable were checked when it was made."""
         state: State = {}
-        key = []
+        forms = []
         for symbol in self.model.graph.inputs:
             if type(x := inputs.get(symbol.name)) is np.ndarray:
                 state[symbol] = x
-                key.append((symbol, (x.shape, x.dtype)))
-        if len(key) == len(inputs) and (executable := self._first_segments.find(tuple(key))):
-            self.counters.cache_hits += 1
-            return state, executable
+                forms.append((symbol, (x.shape, x.dtype)))
+        if len(forms) == len(inputs) and (found := self._first_segments.find((wanted, *forms))):
+            self.meter.cache_hits += 1
+            return state, found
         state = checked_inputs(self.model, inputs)
-        return state, self._first_segment(forms_of(state))
+        return state, self._first_segment(forms_of(state), wanted)
 
-    def _first_segment(self, forms: Forms) -> Executable:
+    def _first_segment(self, forms: Forms, wanted: Wanted = None) -> Executable:
         def compile() -> Executable:
-            self.announce(True)
-            executable = Executable(self._trace_first(forms, False), self.device, self.options)
-            self.announce(False)
-            return executable
+            with self.meter.compiling():
+                segment = self._trace_first(forms, False)
+                return Executable(segment, self.device, self.options, wanted)
 
-        return self._cached(self._first_segments, tuple(forms.items()), compile)
+        return self._cached(self._first_segments, (wanted, *forms.items()), compile)
 
     def _later_segment(self, part: Part, forms: Forms) -> Executable:
         def compile() -> Executable:
-            try:
-                segment = trace_segment(part, forms, self._rules(None, False), whole=False)
-            except InvalidModel as fault:
-                raise InvalidInput(f"the model cannot run on these inputs: {fault}") from fault
-            return Executable(segment, self.device, self.options)
+            with self.meter.compiling(within_run=True):
+                try:
+                    segment = trace_segment(part, forms, self._rules(None, False), whole=False)
+                except InvalidModel as fault:
+                    raise InvalidInput(f"the model cannot run on these inputs: {fault}") from fault
+                return Executable(segment, self.device, self.options)
 
         executable = self._cached(self._later_segments, (part, *forms.items()), compile)
         if not self.admits(executable):
@@ -147,11 +178,11 @@ class CompiledModel:
         self, cache: Cache[Executable], key: Hashable, compile: Callable[[], Executable]
     ) -> Executable:
         if executable := cache.find(key):
-            self.counters.cache_hits += 1
+            self.meter.cache_hits += 1
             return executable
-        executable = cache.put(key, compile())
-        self.counters.compiles += 1
-        return executable
+        executable = compile()
+        self.meter.compiles += 1
+        return cache.put(key, executable, executable.own_bytes(self._known_constants))
 
     def _trace_first(self, forms: Forms, fold_all: bool) -> Segment:
         try:

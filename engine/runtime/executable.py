@@ -1,8 +1,8 @@
 """One segment of a model, compiled for one set of shapes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableSet
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -10,32 +10,80 @@ from engine.compiler import compile_program
 from engine.frontend.model import Symbol
 from engine.frontend.segment import Form, Place, Segment
 from engine.options import CompileOptions
+from engine.passes.rewrite import drop_dead_code
 from engine.plan.plan import Plan
 from engine.plan.tune import plan_passes
 from simulator.device import Device
 from simulator.ir.constant import Constant
 from simulator.ir.dtypes import Array
-from simulator.ir.program import TensorType
+from simulator.ir.program import Program, TensorType
 
 # What an ONNX value is between segments. A Constant is one that later segments are traced with.
 Data: TypeAlias = "Array | Constant | list[Any] | None"
 State: TypeAlias = "dict[Symbol, Data]"
+Wanted: TypeAlias = frozenset[str] | None  # of the outputs. None is all.
+
+# What an executable holds of the host's memory, by measurement.
+EMPTY_BYTES, BYTES_PER_NODE = 6000, 2500
+
+
+class RunResult(NamedTuple):
+    outputs: dict[str, Any]
+    cycles: int
+    seconds: float
+    joinable_rows: float = 0  # see `Plan`
 
 
 class Executable:
-    def __init__(self, segment: Segment, device: Device, options: CompileOptions) -> None:
+    def __init__(
+        self, segment: Segment, device: Device, options: CompileOptions, wanted: Wanted = None
+    ) -> None:
         self.compiled = compile_program(segment.program, device.target, options)
         self.segment = replace(segment, program=self.compiled.program)
-        self.plan = Plan(self.compiled.program, device, plan_passes(optimize=options.optimize))
         self.refusal = ""  # why it does not fit, once that has been put into words
+        self._clock_hz = device.target.clock_hz
         # Where the program's outputs are all there is to the segment, their names.
         is_plain = segment.is_last and all(isinstance(at, int) for at in segment.places.values())
         self.output_names = [symbol.name for symbol in segment.places] if is_plain else []
+        program = self.compiled.program
+        if wanted and is_plain:
+            by_name = dict(zip(self.output_names, program.outputs, strict=True))
+            self.output_names = [name for name in by_name if name in wanted]
+            outputs = tuple(by_name[name] for name in self.output_names)
+            program = drop_dead_code(Program(program.inputs, program.nodes, outputs))
+        self.plan = Plan(program, device, plan_passes(optimize=options.optimize))
+
+    @property
+    def joinable_rows(self) -> float:
+        return self.plan.joinable_rows if self.output_names else 0
 
     def run(self, given: Mapping[Symbol, Data]) -> tuple[list[Array], int]:
         """The program's outputs, and the cycles that it took."""
-        outputs = self.plan.run([x for x in given.values() if isinstance(x, np.ndarray)])
+        outputs = self.plan.run(arrays_of(given))
         return outputs, self.compiled.estimate.cycles_of_run(self.plan.bodies_run)
+
+    def result(self, outputs: list[Array], cycles: int) -> RunResult:
+        by_name = dict(zip(self.output_names, outputs, strict=True))
+        return RunResult(by_name, cycles, cycles / self._clock_hz, self.plan.joinable_rows)
+
+    def own_bytes(self, known: MutableSet[Constant]) -> int:
+        """Roughly what keeping it costs. `known` has the constants of the model's others.
+
+        The first brings the weights, which stay whatever is dropped. What a later one adds, such
+        as a mask, is its own.
+        """
+        bodies = list(self.compiled.program.nested())
+        constants = {value.constant for body in bodies for value in body.constants}
+        added = [constant for constant in constants if constant and constant not in known]
+        added_bytes = sum(constant.type.nbytes for constant in added) if known else 0
+        for constant in added:
+            known.add(constant)
+        return EMPTY_BYTES + BYTES_PER_NODE * sum(len(body.nodes) for body in bodies) + added_bytes
+
+
+def arrays_of(state: Mapping[Symbol, Data]) -> list[Array]:
+    """The inputs of the program that was traced for `forms_of(state)`."""
+    return [x for x in state.values() if isinstance(x, np.ndarray)]
 
 
 def forms_of(state: Mapping[Symbol, Data]) -> dict[Symbol, Form]:

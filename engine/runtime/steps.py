@@ -9,7 +9,8 @@ import numpy as np
 
 from engine.dataflow import AnchorReturnType, DataFlow
 from engine.errors import InvalidInput, InvalidOption
-from engine.runtime.compiled import CompiledModel, RunResult
+from engine.runtime.compiled import CompiledModel
+from engine.runtime.executable import RunResult
 from engine.runtime.requests import as_array
 from engine.signature import Signature, TensorSpec
 from simulator.ir.dtypes import BOOL, STRING, Array, DType, working_type

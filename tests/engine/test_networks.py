@@ -20,7 +20,7 @@ def test_shapes_are_compiled_once_and_share_their_weights():
     model = compiled(transformer())
     for length in (4, 9, 4, 9):
         model.run(tokens(length))
-    assert (model.counters.compiles, model.counters.cache_hits) == (2, 2)
+    assert (model.meter.compiles, model.meter.cache_hits) == (2, 2)
 
     def matrices(length):
         program = model.executable({"ids": (1, length), "mask": (1, length)}).segment.program

@@ -14,6 +14,6 @@ def runner_of(tmp_path):
         path = tmp_path / f"{len(list(tmp_path.iterdir()))}.onnx"
         onnx.save(model, path)
         compiled = CompiledModel(load_model(path), Device(**device), CompileOptions())
-        return Runner(compiled, lambda compiling: None, insists=insists)
+        return Runner(compiled, insists=insists)
 
     return runner_of

@@ -167,9 +167,9 @@ def test_a_sequence_that_grows_in_a_loop_does_not_recompile_the_body():
     assert_agrees(model, {"x": X, "n": np.array(3)})
     ours = compiled(model)
     ours.run({"x": X, "n": np.array(2)})
-    compiles = ours.counters.compiles
+    compiles = ours.meter.compiles
     assert ours.run({"x": X, "n": np.array(50)}).outputs["y"].shape == (50, 3, 4)
-    assert ours.counters.compiles == compiles
+    assert ours.meter.compiles == compiles
 
 
 def test_a_sequence_of_known_length_stays_on_the_device():

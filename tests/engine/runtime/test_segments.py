@@ -41,16 +41,16 @@ def test_a_varying_shape_between_static_parts(count):
 def test_a_new_shape_recompiles_neither_what_is_before_it_nor_what_is_after():
     model = compiled(SANDWICH)
     model.run(keeping(1))
-    assert model.counters.compiles > 4
+    assert model.meter.compiles > 4
     for count in (2, 3):
-        before = model.counters.compiles
+        before = model.meter.compiles
         model.run(keeping(count))
-        assert model.counters.compiles == before + 1
+        assert model.meter.compiles == before + 1
 
 
 def test_shapes_from_data_cannot_push_out_the_callers_shapes(monkeypatch):
-    monkeypatch.setattr(compiled_module, "FIRST_SEGMENTS", 2)
-    monkeypatch.setattr(compiled_module, "LATER_SEGMENTS", 2)
+    monkeypatch.setattr(compiled_module, "FIRST_SEGMENTS_BYTES", 20_000)
+    monkeypatch.setattr(compiled_module, "LATER_SEGMENTS_BYTES", 20_000)
     model = compiled(parse("(int64[1] n) => (float[?] y) { y = ConstantOfShape(n) }"))
     first = model.executable({})
     for length in range(8):

@@ -1,0 +1,81 @@
+"""A program whose kernels are bound to their places in the arena."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from simulator.ir.dtypes import Array
+from simulator.ir.errors import DeviceError
+from simulator.ir.primitive import Kernel
+from simulator.ir.program import Node, Program, Value
+
+Arrays = dict[Value, Array]
+
+
+class KernelFault(Exception):
+    """A kernel refused its data. `inputs` names the program's inputs that the data came from."""
+
+    def __init__(self, message: str, inputs: list[str]) -> None:
+        super().__init__(message)
+        self.inputs = inputs
+
+
+class Step(NamedTuple):
+    kernel: Kernel
+    operands: tuple[Value, ...]  # none, if the kernel has them already
+    node: Node
+
+
+class Meeting(NamedTuple):
+    """A step that several runs can take as one."""
+
+    step: int
+    node: Node
+    live: list[Array]  # the bytes of the arena that later steps read, the node's results aside
+
+
+@dataclass
+class BoundProgram:
+    """Ready to run. The inputs and outputs stay outside the arena, so that neither is copied."""
+
+    program: Program
+    arrays: Arrays = field(default_factory=dict)  # constants, and views of the arena
+    fresh: list[Value] = field(default_factory=list)  # outputs, allocated for each run
+    late_views: list[tuple[Callable[[Array], Array], Value, Value]] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    meetings: list[Meeting] = field(default_factory=list)
+
+    def __call__(self, inputs: Sequence[Array]) -> list[Array]:
+        arrays = self.begin(inputs)
+        self.take(self.steps, arrays)
+        return self.end(arrays)
+
+    def begin(self, inputs: Sequence[Array]) -> Arrays:
+        """The arrays of one run."""
+        arrays = self.arrays.copy()
+        for value, array in zip(self.program.inputs, inputs, strict=True):
+            is_dense = array.flags.c_contiguous and array.flags.aligned
+            arrays[value] = array if is_dense else array.copy()
+        for value in self.fresh:
+            arrays[value] = np.empty(value.shape, value.dtype)
+        for view, source, result in self.late_views:
+            arrays[result] = view(arrays[source])
+        return arrays
+
+    def take(self, steps: Sequence[Step], arrays: Arrays) -> None:
+        for kernel, operands, node in steps:
+            try:
+                kernel(*map(arrays.__getitem__, operands))
+            except (DeviceError, KernelFault) as fault:
+                names = [value.name for value in self.program.inputs_reaching(node)]
+                raise KernelFault(f"{node.origins[0]}: {fault}", names) from fault
+
+    def end(self, arrays: Arrays) -> list[Array]:
+        """Outputs that are the caller's, each an array of its own."""
+        unclaimed = {value: arrays[value] for value in self.fresh}
+        return [
+            unclaimed.pop(value) if value in unclaimed else arrays[value].copy()
+            for value in self.program.outputs
+        ]

@@ -1,0 +1,55 @@
+"""What kernels are bound to: scratch memory in an arena, and the device's threads."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import pairwise
+from math import prod
+
+import numpy as np
+
+from simulator.ir.dtypes import Array, DType, Shape
+from simulator.ir.primitive import Kernel
+from simulator.ir.program import TensorType
+from simulator.ir.workspace import Heap
+from simulator.kernels.arena import Allocator
+from simulator.kernels.team import Team
+
+SHARE_NANOSECONDS = 100_000  # less work than this does not repay waking a thread
+
+Span = tuple[int, int]
+
+
+class ArenaSpace(Heap):
+    def __init__(self, memory: Array, allocator: Allocator, team: Team) -> None:
+        self._memory = memory
+        self._allocator = allocator
+        self._team = team
+        self._threads = team.size  # but one inside a thread's share
+        self._scratch: list[Span] = []
+
+    def scratch(self, shape: Shape, dtype: DType) -> Array:
+        array, span = self._allocate(TensorType(shape, dtype))
+        self._scratch.append(span)
+        return array
+
+    def threads_for(self, nanoseconds: float) -> int:
+        return max(1, min(self._threads, int(nanoseconds // SHARE_NANOSECONDS)))
+
+    def spread(self, bind_share: Callable[[slice], Kernel], count: int, threads: int) -> Kernel:
+        threads = min(threads, count)
+        if threads == 1:
+            return bind_share(slice(0, count))
+        edges = [-(-count * at // threads) for at in range(threads + 1)]
+        self._threads = 1
+        kernels = [bind_share(slice(*share)) for share in pairwise(edges)]
+        self._threads = self._team.size
+        return partial(self._team.run, kernels)
+
+    def _allocate(self, type: TensorType, order: Sequence[int] | None = None) -> tuple[Array, Span]:
+        shape = type.shape if order is None else tuple(type.shape[axis] for axis in order)
+        if type.dtype.hasobject:  # strings are Python objects, which raw memory cannot hold
+            span, array = self._allocator.take(0), np.empty(shape, type.dtype)
+        else:
+            span = self._allocator.take(prod(shape) * type.dtype.itemsize)
+            array = np.ndarray(shape, type.dtype, self._memory.data, span[0])
+        return array if order is None else array.transpose(np.argsort(order)), span
