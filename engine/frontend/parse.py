@@ -22,6 +22,7 @@ from engine.frontend.annotations import DEBUG_ID, DEBUG_TABLE, MARK, MARK_CODES
 from engine.frontend.extent import Surveyor, called
 from engine.frontend.model import Graph, OnnxNode, Symbol
 from engine.frontend.opsets import Opsets, Resolver, read_opsets
+from engine.frontend.order import in_order
 from engine.frontend.segment import IDENTITY
 from engine.frontend.weights import Stored, Weights
 from engine.limits import Limits
@@ -56,7 +57,7 @@ class Frame:
         if name in self.names:
             return self.names[name]
         if self.parent is None:
-            raise InvalidModel(f"{reader} reads {name!r}, which nothing before it defines")
+            raise InvalidModel(f"{reader} reads {name!r}, which nothing defines")
         return self.parent.find(name, reader)
 
     def result(self, name: str) -> Symbol:
@@ -108,7 +109,7 @@ class _Parser:
         stored += [(sparse.values.name, sparse) for sparse in proto.sparse_initializer]
         for name, tensor in stored:
             self.stored[frame.names.get(name) or frame.define(name)] = tensor
-        for node in proto.node:
+        for node in in_order(proto.node, frame.sees):
             self._node(node, frame)
         outputs = tuple(frame.result(info.name) for info in proto.output)
         if frame.parent is None:
@@ -184,7 +185,7 @@ class _Parser:
             prefix=f"{origin.name[-200:]}/",
             mark=mark,
         )
-        for node in function.node:
+        for node in in_order(function.node, frame.sees):
             self._node(node, frame)
         for inner, outer in zip(function.output, outputs, strict=False):
             if outer:

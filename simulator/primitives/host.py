@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from simulator.ir.dtypes import Array, DType, Shape
-from simulator.ir.errors import DeviceError
 from simulator.ir.primitive import Primitive
 from simulator.ir.program import Node, TensorType, Value
 from simulator.ir.samples import Labels, combined, reduced
@@ -32,10 +31,7 @@ class HostMap(Primitive):
         return [TensorType(items + self.result_item, self.dtype)]
 
     def compute(self, inputs: Sequence[Array]) -> list[Array]:
-        try:
-            return [np.asarray(self.function(*inputs, *self.parameters), self.dtype)]
-        except (ValueError, OverflowError) as fault:
-            raise DeviceError(str(fault)) from fault
+        return [np.asarray(self.function(*inputs, *self.parameters), self.dtype)]
 
     def work(self, node: Node) -> list[Work]:
         return [HostWork(sum(value.nbytes for value in node.inputs + node.outputs))]

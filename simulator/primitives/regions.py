@@ -81,9 +81,10 @@ class AlignedRegionPool(RegionPool):
     at_least_a_pixel: bool
 
     def _taps(self, start: float, end: float, bins: int, extent: int) -> Taps:
-        width = (max(end - start, 1) if self.at_least_a_pixel else end - start) / bins
-        count = self.points or max(1, ceil(width))
-        at = start + (np.arange(bins * count).reshape(bins, count) + 0.5) * (width / count)
+        width = max(end - start, 1) if self.at_least_a_pixel else end - start
+        count = self.points or max(1, ceil(width / bins))
+        # The division comes last, so that a point on the image's border is exactly there.
+        at = start + (np.arange(bins * count).reshape(bins, count) + 0.5) * width / (bins * count)
         inside = (at >= -1) & (at <= extent) & (self.points > 0 or width > 0)
         share, low = np.modf(at.clip(0, extent - 1))
         pixels = np.hstack([low, np.minimum(low + 1, extent - 1)]).astype(int)
@@ -96,7 +97,7 @@ class SnappedRegionPool(RegionPool):
     """Regions are whole pixels, both ends included. A bin outside the image is 0."""
 
     def _taps(self, start: float, end: float, bins: int, extent: int) -> Taps:
-        edges = np.arange(bins + 1, dtype=np.float32) * np.float32(max(end - start + 1, 1) / bins)
+        edges = np.arange(bins + 1) * float(max(end - start + 1, 1)) / bins  # exact where whole
         first = (np.floor(edges[:-1, None]) + start).clip(0, extent).astype(int)
         stop = (np.ceil(edges[1:, None]) + start).clip(0, extent).astype(int)
         pixels = np.minimum(first + np.arange(max(1, (stop - first).max())), stop - 1)

@@ -8,6 +8,7 @@ from engine.frontend.tensor import Tensor, apply, emit
 from simulator.expr import operations as ops
 from simulator.expr.tree import Cast, Expr
 from simulator.ir.dtypes import FLOAT32, STRING, Array, DType, is_float, is_integer, working_type
+from simulator.ir.errors import DeviceError
 from simulator.primitives.bits import BitCast
 from simulator.primitives.host import HostMap
 
@@ -73,7 +74,10 @@ def _printed(numbers: Array) -> Array:
 def _parsed(strings: Array, dtype: DType) -> Array:
     """Whole numbers are read as such, since a float64 would lose the last digits of a long one."""
     text = np.strings.strip(strings.astype(np.dtypes.StringDType()))
-    numbers: Array = strings.astype(np.float64).astype(dtype)
     whole = np.strings.isdigit(np.strings.lstrip(text, "+-"))
-    numbers[whole] = strings[whole].astype(dtype)
+    try:
+        numbers: Array = strings.astype(np.float64).astype(dtype)
+        numbers[whole] = strings[whole].astype(dtype)
+    except (ValueError, OverflowError) as fault:  # the parser's two ways to reject a string
+        raise DeviceError(f"each string must spell a number that fits {dtype}: {fault}") from fault
     return numbers

@@ -1,47 +1,56 @@
 """Resizing, one axis at a time: each result is a weighted sum of a few gathered neighbours."""
 
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from functools import partial, reduce
-from math import ceil
+from math import ceil, floor, lcm
 from typing import NamedTuple
 
 import numpy as np
 
-from engine.frontend.parameters import Known
+from engine.frontend.parameters import Known, integers
 from engine.frontend.registry import chosen, operator
 from engine.frontend.tensor import Tensor, apply
 from simulator.expr import operations as ops
 from simulator.ir.dtypes import BOOL, FLOAT32, INT64, Array, is_float, is_integer
 from simulator.ir.errors import DeviceError
 
+HALF = Fraction(1, 2)
+LARGEST_DENOMINATOR = 1 << 12
+
 
 class _Axis(NamedTuple):
     axis: int
     old: int
     new: int
-    scale: float
-    start: float
-    end: float
+    scale: Fraction
+    start: Fraction
+    end: Fraction
+
+    @property
+    def is_unchanged(self) -> bool:
+        return self.new == self.old and self.scale == self.end == 1 and self.start == 0
 
 
-def _half_pixel(at: Array, a: _Axis) -> Array:
-    return (at + 0.5) / a.scale - 0.5
+def _half_pixel(at: Fraction, a: _Axis) -> Fraction:
+    return (at + HALF) / a.scale - HALF
 
 
-def _cropped(at: Array, a: _Axis) -> Array:
-    share = at / (a.new - 1) if a.new > 1 else at + 0.5
+def _cropped(at: Fraction, a: _Axis) -> Fraction:
+    share = at / (a.new - 1) if a.new > 1 else at + HALF
     return (a.start + share * (a.end - a.start)) * (a.old - 1)
 
 
-# Where in the input each position of the result lies.
-SOURCES: dict[str, Callable[[Array, _Axis], Array]] = {
+# Where in the input a position of the result lies. Each is a straight line.
+Source = Callable[[Fraction, _Axis], Fraction]
+SOURCES: dict[str, Source] = {
     "align_corners": lambda at, a: at * (a.old - 1) / max(1, a.new - 1),
     "asymmetric": lambda at, a: at / a.scale,
     "half_pixel": _half_pixel,
     "half_pixel_symmetric": lambda at, a: _half_pixel(at, a) + (a.old - a.new / a.scale) / 2,
     "pytorch_half_pixel": lambda at, a: _half_pixel(at, a) if a.new > 1 else at,
     "tf_crop_and_resize": _cropped,
-    "tf_half_pixel_for_nn": lambda at, a: (at + 0.5) / a.scale,
+    "tf_half_pixel_for_nn": lambda at, a: (at + HALF) / a.scale,
 }
 ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "ceil": np.ceil,
@@ -50,7 +59,7 @@ ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda at: np.ceil(at - 0.5),
 }
 RADII = {"nearest": 0, "linear": 1, "bilinear": 1, "cubic": 2}
-POLICIES = {"stretch": None, "not_larger": np.min, "not_smaller": np.max}
+POLICIES = {"stretch": None, "not_larger": min, "not_smaller": max}
 
 
 def _triangle(distance: Array) -> Array:
@@ -87,10 +96,12 @@ def resize(
     outside = []
     for a in reversed(plan):  # innermost first, where gathering is slowest and the data smallest
         x.trace.limits.check("max_folded_bytes", a.new * 8, "the size in bytes of a resized axis")
-        # In float32, so that a position on the edge of a pixel tips as it does in onnxruntime.
-        at = source(np.arange(a.new, dtype=FLOAT32), a)
+        if not a.new:
+            y = y.slice(a.axis, 0, 0)
+            continue
+        at = _positions(source, a)
         if radius:
-            stretch = max(1, 1 / a.scale) if antialias else 1
+            stretch = max(1, float(1 / a.scale)) if antialias else 1
             y = _interpolated(y, a, at, weigh, radius, stretch, bool(exclude_outside))
         else:
             nearest = chosen("nearest_mode", nearest_mode, ROUNDINGS)(at)
@@ -114,24 +125,50 @@ def _plan(
 ) -> list[_Axis]:
     """The axes that change."""
     axes = list(map(x.axis, axes or range(x.ndim)))
-    old = np.array([x.shape[axis] for axis in axes])
+    old = list(map(x.extent, axes))
     given = [own for own in (scales, sizes) if own is not None and own.size]
-    if len(given) != 1 or given[0].shape != old.shape or not (given[0] >= 0).all():
+    if len(given) != 1 or given[0].shape != (len(axes),) or not (given[0] >= 0).all():
         raise DeviceError(
             f"it needs either scales or sizes, {len(axes)} numbers and none negative, "
             f"got {[own.tolist() for own in given]}"
         )
-    [new] = given
-    if new is scales:
-        factors, new = new.astype(float), np.floor(old.astype(FLOAT32) * new)
+    if given[0] is scales:
+        factors = _fractions("scales", scales)
+        # Rounded to float32 first, as in onnxruntime: the shapes further on were made to suit it.
+        new = list(map(int, (np.array(old, FLOAT32) * scales).clip(0, 2.0**63)))
     else:
-        factors = np.divide(new, old, out=np.ones(len(old)), where=old > 0)
+        new = list(integers("sizes", given[0]))
+        factors = [
+            Fraction(n, was) if was else Fraction(1) for n, was in zip(new, old, strict=True)
+        ]
         if common := chosen("keep_aspect_ratio_policy", policy, POLICIES):
-            factors[:] = common(factors)
-            new = np.floor(factors * old + 0.5)
-    bounds = [[0] * len(axes), [1] * len(axes)] if roi is None else roi.reshape(2, -1).tolist()
-    fields = zip(axes, old.tolist(), map(int, new), factors.tolist(), *bounds, strict=True)
-    return [a for a in map(_Axis._make, fields) if a[2:] != (a.old, 1, 0, 1)]
+            factors = [common(factors)] * len(axes)
+            new = [floor(factors[0] * was + HALF) for was in old]
+    bounds = _fractions("roi", np.repeat([0, 1], len(axes)) if roi is None else roi)
+    if len(bounds) != 2 * len(axes):
+        raise DeviceError(f"roi must have two numbers for each of {len(axes)} axes, got {roi}")
+    fields = zip(axes, old, new, factors, bounds[: len(axes)], bounds[len(axes) :], strict=True)
+    return [a for a in map(_Axis._make, fields) if not a.is_unchanged]
+
+
+def _fractions(name: str, values: Array) -> list[Fraction]:
+    """What each float32 stands for: whoever means 3/5 or 1/3 can only write the nearest one."""
+    floats = values.astype(FLOAT32).ravel()
+    if not np.isfinite(floats).all():
+        raise DeviceError(f"{name} must be finite, got {floats.tolist()}")
+    found = []
+    for exact in map(Fraction, floats.tolist()):
+        simple = exact.limit_denominator(LARGEST_DENOMINATOR)
+        found.append(simple if float(np.float32(float(simple))) == exact else exact)
+    return found
+
+
+def _positions(source: Source, a: _Axis) -> Array:
+    """Whole numbers up to one last division, so that an edge or a middle of a pixel is exact."""
+    first = source(Fraction(0), a)
+    step = source(Fraction(1), a) - first
+    unit = lcm(first.denominator, step.denominator)
+    return (np.arange(a.new) * float(step * unit) + float(first * unit)) / float(unit)
 
 
 def _interpolated(

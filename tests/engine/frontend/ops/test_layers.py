@@ -123,7 +123,10 @@ def test_resize(transform, method):
 )
 def test_resize_at_the_edges_of_pixels(old, new, transform):
     options = {"coordinate_transformation_mode": transform, "nearest_mode": "floor"}
-    agrees("Resize", 13, normal(old), None, None, ints(new), **options)
+    x, shift = normal(old), transform == "half_pixel"
+    sources = ((2 * np.arange(new) + shift) * old - shift * new) // (2 * new)
+    got = run_node("Resize", 13, x, None, None, ints(new), **options)
+    np.testing.assert_array_equal(got, x[sources])
 
 
 @pytest.mark.parametrize("mode", ["nearest", "linear"])
