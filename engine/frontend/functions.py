@@ -5,7 +5,16 @@ from dataclasses import replace
 from inspect import Parameter, Signature
 from typing import Any, TypeAlias
 
-from onnx import FunctionProto, GraphProto, NodeProto, TypeProto, defs, helper, inliner
+from onnx import (
+    FunctionProto,
+    GraphProto,
+    NodeProto,
+    TypeProto,
+    defs,
+    helper,
+    inliner,
+    shape_inference,
+)
 
 from engine.frontend.model import Graph
 from engine.frontend.registry import Lowering
@@ -91,9 +100,12 @@ def _function(
         serialized = schema.get_function_with_opset_version(version)
     else:
         types = [_type(x).SerializeToString() for x in inputs]
-        serialized = schema.get_context_dependent_function_with_opset_version(
-            version, call.SerializeToString(), types
-        )
+        try:
+            serialized = schema.get_context_dependent_function_with_opset_version(
+                version, call.SerializeToString(), types
+            )
+        except shape_inference.InferenceError as fault:
+            raise DeviceError(f"ONNX's definition refuses it: {fault}") from fault
     if not serialized:
         given = ", ".join(str(x.value.type) for x in inputs if x is not None)
         raise DeviceError(f"ONNX does not define it for these attributes and inputs of {given}")

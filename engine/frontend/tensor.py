@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from simulator.expr import operations as ops
 from simulator.expr.tree import Cast, Expr, Number, Placeholder
 from simulator.ir.constant import Constant
-from simulator.ir.dtypes import FLOAT64, STRING, DType, Shape, is_float, working_type
+from simulator.ir.dtypes import FLOAT64, STRING, DType, Shape, is_float, is_integer, working_type
 from simulator.ir.errors import DeviceError
 from simulator.ir.primitive import Primitive
 from simulator.ir.program import Value
@@ -95,7 +95,11 @@ class Tensor:
         return emit(MatMul(), self, other)
 
     def astype(self, dtype: DTypeLike) -> Tensor:
-        return self if self.dtype == dtype else apply(lambda x: Cast(x, dtype), self)
+        if self.dtype == dtype:
+            return self
+        if STRING in (self.dtype, dtype):
+            raise DeviceError(f"cannot treat {self.dtype} as {np.dtype(dtype)}; add a Cast node")
+        return apply(lambda x: Cast(x, dtype), self)
 
     def widened(self) -> Tensor:
         """In a type that can accumulate: narrow floats become float32."""
@@ -145,6 +149,8 @@ class Tensor:
 
     def check_as_indices(self, extent: int) -> None:
         """Constant indices out of range would fail every run, so they fail the trace."""
+        if not is_integer(self.dtype):
+            raise DeviceError(f"indices must be integers, got {self.dtype}")
         if (known := self.trace.known(self)) is not None:
             check_indices(known, extent)
 

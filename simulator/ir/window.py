@@ -59,7 +59,10 @@ class Window(NamedTuple):
         """Each tap that meets data along a spatial axis, what it meets, and from which places."""
         size, stride, gap, before, _ = (field[axis] for field in self)
         taps = []
-        for tap, offset in enumerate(range(-before, size * gap - before, gap)):
+        # Padding can make a window far longer than the data: most of its taps then meet nothing.
+        earliest = max(0, (before - (count - 1) * stride) // gap)
+        for tap in range(earliest, min(size, (extent - 1 + before) // gap + 1)):
+            offset = tap * gap - before
             first = max(0, -(offset // stride))
             stop = min(count, (extent - 1 - offset) // stride + 1)
             if first < stop:

@@ -31,7 +31,8 @@ class RegionPool(Primitive):
 
     def infer(self, inputs: Sequence[Value]) -> list[TensorType]:
         x, regions, images = inputs
-        if x.ndim != 4 or regions.shape != (images.size, 4) or min(self.bins + x.shape[2:]) < 1:
+        shapes_suit = (x.ndim, len(self.bins), regions.shape) == (4, 2, (images.size, 4))
+        if not shapes_suit or min(self.bins + x.shape[2:]) < 1:
             raise DeviceError(
                 f"cannot pool regions {list(regions.shape)} of {images.size} images "
                 f"in {list(x.shape)} to {list(self.bins)}"
@@ -39,7 +40,7 @@ class RegionPool(Primitive):
         return [TensorType((images.size, x.shape[1], *self.bins), x.dtype)]
 
     def compute(self, inputs: Sequence[Array]) -> list[Array]:
-        x, regions, images = inputs
+        x, regions, images = inputs[0], inputs[1], inputs[2].ravel()
         check_indices(images, len(x))
         if not (farthest := abs(regions).max(initial=0)) <= LARGEST_REGION:
             raise DeviceError(

@@ -1,5 +1,6 @@
 """Operators that make a tensor from attributes and shapes."""
 
+import sys
 from math import ceil
 
 import numpy as np
@@ -14,7 +15,7 @@ from simulator.expr import operations as ops
 from simulator.expr.tree import Cast, Expr
 from simulator.ir.dtypes import FLOAT32, INT64, STRING, Array, is_float, working_type
 from simulator.ir.errors import DeviceError
-from simulator.primitives.points import AlongAxis, Scatter
+from simulator.primitives.points import AlongAxis, ByCoordinates, Scatter
 
 
 @operator("Constant")
@@ -46,9 +47,9 @@ def constant(
 
 def _dense(sparse: SparseTensorProto, trace: Trace) -> Tensor:
     values, indices = trace.constant(read_tensor(sparse.values)), read_tensor(sparse.indices)
-    if indices.ndim == 2:
-        indices = np.asarray(np.ravel_multi_index(tuple(indices.T), sparse.dims))
     zeros = values.zero().broadcast_to(sparse.dims)
+    if indices.ndim == 2:
+        return emit(Scatter(ByCoordinates()), zeros, trace.constant(indices), values)
     flat = zeros.reshape([zeros.size])
     return emit(Scatter(AlongAxis(0)), flat, trace.constant(indices), values).reshape(zeros.shape)
 
@@ -68,13 +69,12 @@ def range_(
     first, stop, step = start.item(), limit.item(), delta.item()
     if step == 0:
         raise DeviceError("delta must not be 0")
-    count = ceil((stop - first) / step) if is_float(start.dtype) else -((first - stop) // step)
+    count = (stop - first) / step if is_float(start.dtype) else -((first - stop) // step)
+    count = ceil(min(max(count, 0), sys.maxsize))  # the quotient may be infinite
     wide = start.dtype
     if wide != working_type(wide):
         wide = element_type(stash_type or TensorProto.FLOAT)
-    return apply(
-        lambda at: Cast(Cast(at, wide) * step + first, start.dtype), iota(trace, max(count, 0))
-    )
+    return apply(lambda at: Cast(Cast(at, wide) * step + first, start.dtype), iota(trace, count))
 
 
 def _diagonals(x: Tensor) -> Tensor:

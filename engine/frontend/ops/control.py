@@ -113,11 +113,18 @@ def _drive_loop(
     """`rows` are the types of the stacked results, for the case that the body never runs."""
     state, stacks = list(initial), [list[Array]() for _ in rows]
     for trip in range(limit.item()):
-        if not state[0]:
+        if not _holds(state[0]):
             break
         results = run(body, [np.full(counter, trip, INT64), *state])
         state = results[: len(initial)]
         for stack, row in zip(stacks, results[len(initial) :], strict=True):
+            if not isinstance(row, np.ndarray):
+                raise DeviceError("its body's scan outputs must be tensors")
+            if stack and row.shape != stack[0].shape:
+                raise DeviceError(
+                    f"a scan output must keep its shape, but went from {list(stack[0].shape)} "
+                    f"to {list(row.shape)} on trip {trip}"
+                )
             stack.append(row)
             limits.check("max_tensor_bytes", len(stack) * row.nbytes, "the size of a loop's result")
     stacked = [
@@ -125,6 +132,12 @@ def _drive_loop(
         for stack, row in zip(stacks, rows, strict=True)
     ]
     return (*state[1:], *stacked)
+
+
+def _holds(condition: Any) -> bool:
+    if not isinstance(condition, np.ndarray) or condition.size != 1:
+        raise DeviceError("its body's first output, the condition, must be a tensor of one element")
+    return bool(condition)
 
 
 @operator("Scan", since=9)  # Scan-8 had a batch axis and lengths: another operator, and refused

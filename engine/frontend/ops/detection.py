@@ -9,7 +9,7 @@ from engine.frontend.registry import chosen, operator
 from engine.frontend.segment import Deferred
 from engine.frontend.tensor import Tensor, apply, emit
 from simulator.expr import operations as ops
-from simulator.ir.dtypes import INT64, Array
+from simulator.ir.dtypes import INT64, Array, is_float
 from simulator.ir.errors import DeviceError
 from simulator.primitives.regions import AlignedRegionPool, SnappedRegionPool
 
@@ -35,10 +35,10 @@ def roi_align(
     shift = chosen("coordinate_transformation_mode", coordinate_transformation_mode, shifts)
     if not 0 <= sampling_ratio <= MOST_SAMPLES:
         raise DeviceError(f"sampling_ratio must be 0 to {MOST_SAMPLES}, got {sampling_ratio}")
-    images.check_as_indices(x.shape[0])
+    images.check_as_indices(x.extent(0))
     takes_max = chosen("mode", mode, {"avg": False, "max": True})
     pool = AlignedRegionPool((output_height, output_width), takes_max, sampling_ratio, not shift)
-    return emit(pool, x.widened(), regions.widened() * spatial_scale - shift, images).astype(
+    return emit(pool, x.as_float(), regions.as_float() * spatial_scale - shift, images).astype(
         x.dtype
     )
 
@@ -53,10 +53,10 @@ def max_roi_pool(
     x: Tensor, regions: Tensor, *, pooled_shape: tuple[int, int], spatial_scale: float = 1.0
 ) -> Tensor:
     images = regions.slice(1, 0, 1).without([1]).astype(INT64)
-    images.check_as_indices(x.shape[0])
-    corners = apply(ops.round, regions.slice(1, 1, None).widened() * spatial_scale)
+    images.check_as_indices(x.extent(0))
+    corners = apply(ops.round, regions.slice(1, 1, None).as_float() * spatial_scale)
     pool = SnappedRegionPool(pooled_shape, takes_max=True)
-    return emit(pool, x.widened(), corners, images).astype(x.dtype)
+    return emit(pool, x.as_float(), corners, images).astype(x.dtype)
 
 
 @operator("NonMaxSuppression")
@@ -71,6 +71,9 @@ def non_max_suppression(
 ) -> Deferred:
     if scores.ndim != 3 or boxes.shape != (scores.shape[0], scores.shape[2], 4):
         raise DeviceError(f"boxes {list(boxes.shape)} do not match scores {list(scores.shape)}")
+    if not is_float(scores.dtype):
+        raise DeviceError(f"scores must be floats, got {scores.dtype}")
+    boxes = boxes if is_float(boxes.dtype) else boxes.as_float()
     a, b = boxes.slice(2, 0, 2), boxes.slice(2, 2, 4)
     if center_point_box:
         a, b = a - b / 2, a + b / 2
@@ -79,9 +82,9 @@ def non_max_suppression(
         apply(ops.minimum, a, b),
         apply(ops.maximum, a, b),
         scores,
-        (most or boxes.like(0, INT64)).reshape(()),
-        (overlap or boxes.zero()).reshape(()),
-        (least_score or scores.like(-np.inf)).reshape(()),
+        (most or boxes.like(0, INT64)).reshape(()).astype(INT64),
+        (overlap or boxes.zero()).reshape(()).as_float(),
+        (least_score or scores.like(-np.inf)).reshape(()).as_float(),
     )
 
 

@@ -12,4 +12,4 @@ from simulator.primitives.host import HostMap
 def determinant(x: Tensor) -> Tensor:
     if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
         raise DeviceError(f"expected square matrices, got {list(x.shape)}")
-    return emit(HostMap(np.linalg.det, x.dtype, item_rank=2), x.widened())
+    return emit(HostMap(np.linalg.det, x.dtype, item_rank=2), x.as_float())

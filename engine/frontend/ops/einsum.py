@@ -4,11 +4,10 @@ import re
 from math import prod
 from typing import NamedTuple
 
-import numpy as np
-
 from engine.frontend.registry import operator
 from engine.frontend.tensor import Tensor, iota
 from simulator.ir.errors import DeviceError
+from simulator.primitives.map import broadcast_shape
 
 ELLIPSIS_LABELS = "".join(map(chr, range(0x100, 0x140)))  # for the axes that "..." stands for
 TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
@@ -85,7 +84,7 @@ def _contract(a: _Term, b: _Term, kept: str) -> _Term:
     batch = _among(shared, kept)
     depth = "".join(label for label in shared if label not in kept)
     rows, columns = ("".join(c for c in term.labels if c not in shared) for term in (a, b))
-    extents = {c: np.broadcast_shapes(a.extent(c), b.extent(c))[0] for c in depth}
+    extents = {c: broadcast_shape((a.extent(c),), (b.extent(c),))[0] for c in depth}
     a, b = (
         _Term(x.broadcast_to(extents.get(c, n) for c, n in zip(own, x.shape, strict=True)), own)
         for x, own in (a, b)

@@ -63,7 +63,7 @@ def scatter_elements(
 def scatter_nd(
     data: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none"
 ) -> Tensor:
-    if indices.shape[-1]:
+    if indices.extent(-1):
         return _scatter(ByCoordinates(), reduction, data, indices, updates)
     # No coordinates address all of the data, as the one coordinate along a new axis does.
     zeros = indices.zero().broadcast_to((*indices.shape[:-1], 1))
@@ -98,7 +98,7 @@ def tensor_scatter(
     mode: str = "linear",
 ) -> Tensor:
     axis = cache.axis(axis)
-    positions = iota(cache.trace, update.shape[axis]).along(axis, cache.ndim)
+    positions = iota(cache.trace, update.extent(axis)).along(axis, cache.ndim)
     if starts is not None:
         positions = positions + starts.along(0, cache.ndim)
     if chosen("mode", mode, {"linear": False, "circular": True}):
@@ -111,14 +111,14 @@ def tensor_scatter(
 def reverse_sequence(
     x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
 ) -> Tensor:
-    if {batch_axis, time_axis} != {0, 1} or lengths.shape != (x.shape[batch_axis],):
+    if {batch_axis, time_axis} != {0, 1} or lengths.shape != (x.extent(batch_axis),):
         raise DeviceError(
             f"cannot reverse {list(x.shape)} along axis {time_axis} with lengths of shape "
             f"{list(lengths.shape)} along axis {batch_axis}"
         )
     sources = apply(
         lambda time, length: ops.select(length - 1 - time, time, time < length),
-        iota(x.trace, x.shape[time_axis]).along(time_axis, x.ndim),
+        iota(x.trace, x.extent(time_axis)).along(time_axis, x.ndim),
         lengths.along(batch_axis, x.ndim),
     )
     return gather_elements(x, sources.broadcast_to(x.shape), axis=time_axis)

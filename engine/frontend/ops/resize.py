@@ -6,6 +6,7 @@ from functools import partial, reduce
 from math import ceil, floor, lcm
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 from engine.frontend.parameters import Known, integers
@@ -111,7 +112,8 @@ def resize(
     for beyond in outside:
         y = apply(ops.select, y.like(extrapolation_value), y, beyond)
     if is_integer(x.dtype) and is_float(y.dtype):
-        y = apply(ops.clamp, apply(ops.nearby_int, y), np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+        limits = ml_dtypes.iinfo(x.dtype)  # type: ignore[no-untyped-call]
+        y = apply(ops.clamp, apply(ops.nearby_int, y), int(limits.min), int(limits.max))
     return y.astype(x.dtype)
 
 

@@ -7,8 +7,9 @@ from math import prod
 from typing import NamedTuple
 
 from engine.frontend.ops.convolution import Ints, biased, conv, window
-from engine.frontend.registry import chosen, operator
-from engine.frontend.tensor import Tensor, apply, emit
+from engine.frontend.parameters import KnownInts
+from engine.frontend.registry import check_positive, chosen, operator
+from engine.frontend.tensor import Tensor, apply, emit, iota
 from simulator.expr import operations as ops
 from simulator.expr.tree import Cast, Expr
 from simulator.ir.dtypes import INT64
@@ -99,8 +100,8 @@ def grid_sample(
     mode: str = "linear",
     padding_mode: str = "zeros",
 ) -> Tensor:
-    batch, channels, *spatial = x.shape
-    if (grid.ndim, grid.shape[0], grid.shape[-1]) != (x.ndim, batch, len(spatial)):
+    batch, channels, *spatial = x.shape_of_rank(3, or_more=True)
+    if (grid.ndim, grid.extent(0), grid.extent(-1)) != (x.ndim, batch, len(spatial)):
         raise DeviceError(f"a grid of {list(grid.shape)} does not suit {list(x.shape)}")
     chosen("padding_mode", padding_mode, dict.fromkeys(["zeros", "border", "reflection"]))
     weights, edge, wide = chosen("mode", mode, MODES), 0 if align_corners else 0.5, x.as_float()
@@ -112,6 +113,24 @@ def grid_sample(
         axes.append(_taps(at, extent, weights, padding_mode, edge))
     y = _sampled(wide.transpose(channels_last(x.ndim)), axes).astype(x.dtype)
     return y.swapaxes(1, 2).reshape((batch, channels, *grid.shape[1:-1]))
+
+
+@operator("AffineGrid")
+def affine_grid(theta: Tensor, size: KnownInts, *, align_corners: int = 0) -> Tensor:
+    """ONNX's own definition adds up rounded steps, and loses the axis of a batch of one."""
+    spatial = size[2:]
+    rank = len(spatial)
+    if not rank or theta.shape[1:] != (rank, rank + 1):
+        raise DeviceError(f"theta of {list(theta.shape)} does not suit a size of {list(size)}")
+    columns = theta.as_float().reshape((theta.shape[0], *[1] * rank, rank, rank + 1))
+    grid = columns.slice(-1, rank, None)
+    for axis, extent in enumerate(spatial):
+        # From -1 to 1. A single pixel is at -1 when the corners are aligned.
+        span = max(extent - 1, 1) if align_corners else extent
+        at = (iota(theta.trace, extent) * 2 + (0 if align_corners else 1) - span).astype(grid.dtype)
+        column = columns.slice(-1, rank - 1 - axis, rank - axis)
+        grid = grid + column * (at / span).along(1 + axis, columns.ndim)
+    return grid.without([-1]).astype(theta.dtype)
 
 
 @operator("DeformConv")
@@ -130,7 +149,8 @@ def deform_conv(
     strides: Ints = (),
 ) -> Tensor:
     """Every tap of every window is sampled, and a pointwise convolution sums them."""
-    batch, channels, *spatial = x.shape
+    batch, channels, *spatial = x.shape_of_rank(3, or_more=True)
+    check_positive(offset_group=offset_group)
     geometry = window(x.shape[2:], kernel_shape or w.shape[2:], strides, dilations, pads)
     rank, places, taps = len(spatial), geometry.positions(x.shape[2:]), prod(geometry.size)
     groups, per_point = (batch, offset_group), (batch, offset_group, taps * prod(places), 1)
@@ -146,5 +166,5 @@ def deform_conv(
     if mask is not None:
         samples = samples * mask.widened().reshape(per_point)
     columns = samples.swapaxes(2, 3).reshape((batch, channels * taps, *places))
-    w = w.widened().reshape((w.shape[0], prod(w.shape[1:]), *[1] * rank))
+    w = w.widened().reshape((w.extent(0), prod(w.shape[1:]), *[1] * rank))
     return biased(conv(columns, w, group=group).astype(x.dtype), bias)

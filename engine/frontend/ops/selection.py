@@ -1,5 +1,7 @@
 """Operators that choose elements by their values. Most have shapes that depend on the data."""
 
+from functools import partial
+
 import numpy as np
 
 from engine.frontend.parameters import KnownInt
@@ -7,6 +9,7 @@ from engine.frontend.registry import operator
 from engine.frontend.segment import Deferred
 from engine.frontend.tensor import Tensor, emit
 from simulator.ir.dtypes import INT64, STRING, Array
+from simulator.primitives.gather import check_indices
 from simulator.primitives.points import AlongAxis, Pick
 from simulator.primitives.sort import TopK
 
@@ -45,7 +48,13 @@ def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor
     source, along = (x.reshape([x.size]), 0) if axis is None else (x, x.axis(axis))
     if (known := x.trace.known(condition)) is not None:
         return source.take(x.like(np.flatnonzero(known), INT64), along)
-    return Deferred(lambda source, kept: source.compress(kept, along), source, condition)
+    return Deferred(partial(_compressed, along), source, condition)
+
+
+def _compressed(axis: int, x: Array, condition: Array) -> Array:
+    kept = np.flatnonzero(condition)
+    check_indices(kept[-1:], x.shape[axis])
+    return x.take(kept, axis)
 
 
 @operator("Unique")

@@ -25,6 +25,8 @@ from engine.frontend.tensor import Tensor, checked_axis, concatenate
 from engine.frontend.trace import Lowered
 from simulator.ir.dtypes import INT64, Array
 from simulator.ir.errors import DeviceError
+from simulator.ir.program import Value
+from simulator.primitives.join import Concat
 
 Item = TypeVar("Item")
 Items = list[Any] | Symbol
@@ -108,17 +110,27 @@ def split_to_sequence(
 @operator("ConcatFromSequence")
 def concat_from_sequence(items: Items, *, axis: int, new_axis: int = 0) -> Tensor | Deferred:
     if isinstance(items, Symbol):
-        return Deferred(partial(np.stack if new_axis else np.concatenate, axis=axis), items)
+        return Deferred(partial(_joined, np.concatenate, axis, new_axis), items)
+    return _joined(concatenate, axis, new_axis, items)
+
+
+def _joined(join: Callable[[Any, int], Item], axis: int, new_axis: int, items: list[Any]) -> Item:
     if not items:
         raise DeviceError("the sequence is empty")
+    if not all(isinstance(x, Tensor | np.ndarray) for x in items):
+        raise DeviceError("every item of the sequence must be a tensor")
+    axis = checked_axis(axis, items[0].ndim + bool(new_axis))
     if new_axis:
-        at = checked_axis(axis, items[0].ndim + 1)
-        items = [x.reshape((*x.shape[:at], 1, *x.shape[at:])) for x in items]
-    return concatenate(items, axis)
+        items = [x.reshape((*x.shape[:axis], 1, *x.shape[axis:])) for x in items]
+    Concat(axis).infer([Value(x.shape, x.dtype) for x in items])  # refuses items that differ
+    return join(items, axis)
 
 
 @operator("SequenceMap")
 def sequence_map(items: Items, *others: Lowered, body: Graph) -> Driven:
+    if len(body.inputs) != 1 + len(others):
+        raise DeviceError(f"it has {1 + len(others)} inputs, but its body has {len(body.inputs)}")
+
     def drive(run: RunGraph, *inputs: Any) -> tuple[list[Any], ...]:
         length = len(inputs[0])
         columns = [x if isinstance(x, list) else [x] * length for x in inputs]

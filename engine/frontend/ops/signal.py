@@ -12,6 +12,8 @@ from simulator.ir.dtypes import FLOAT64
 from simulator.ir.errors import DeviceError
 from simulator.primitives.fourier import Fourier
 
+SLACK = 1e-9  # in bins: a corner that lies on a whole bin must not be rounded to the one below
+
 
 @operator("DFT", since=20)
 def dft(
@@ -81,7 +83,7 @@ def mel_weight_matrix(
 
     def weight(at: Expr, band: Expr) -> Expr:
         left, peak, right = (
-            ops.floor((10 ** ((band + corner) * spacing + low) - 1) * 700 * bins_per_hertz)
+            ops.floor((10 ** ((band + corner) * spacing + low) - 1) * 700 * bins_per_hertz + SLACK)
             for corner in range(3)
         )
         slope = ops.select((at - left) / (peak - left), (right - at) / (right - peak), at < peak)
