@@ -33,7 +33,9 @@ class Cost(NamedTuple):
         return self.exchange_bytes + self.temporary_bytes
 
     def repeated(self, times: int) -> "Cost":
-        return Cost(self.sync * times, self.exchange * times, self.compute * times, *self[3:])
+        return self._replace(
+            sync=self.sync * times, exchange=self.exchange * times, compute=self.compute * times
+        )
 
 
 FREE = Cost()
@@ -43,5 +45,9 @@ def in_turn(costs: Sequence[Cost]) -> Cost:
     """Phases that run one after another add their cycles, and reuse each other's memory."""
     if len(costs) < 2:
         return costs[0] if costs else FREE
-    sync, exchange, compute, *_ = map(sum, zip(*costs, strict=True))
-    return Cost(sync, exchange, compute, *max(costs, key=lambda cost: cost.working_bytes)[3:])
+    hungriest = max(costs, key=lambda cost: cost.working_bytes)
+    return hungriest._replace(
+        sync=sum(cost.sync for cost in costs),
+        exchange=sum(cost.exchange for cost in costs),
+        compute=sum(cost.compute for cost in costs),
+    )

@@ -44,6 +44,33 @@ class _Problem(NamedTuple):
     operand_bytes: int
     partial_bytes: int
 
+    @property
+    def extents(self) -> Array:
+        work = self.work
+        return np.array([[work.groups], [work.rows], [work.depth], [work.columns]], float)
+
+
+class _Plans(NamedTuple):
+    """The fields of `Cost`, each with an entry for every plan."""
+
+    sync: Array
+    exchange: Array
+    compute: Array
+    exchange_bytes: Array
+    temporary_bytes: Array
+    tiles: Array
+
+    @property
+    def cycles(self) -> Array:
+        return self.sync + self.exchange + self.compute
+
+    @property
+    def working_bytes(self) -> Array:
+        return self.exchange_bytes + self.temporary_bytes
+
+    def cost_of(self, plan: int) -> Cost:
+        return Cost(**{name: int(values[plan]) for name, values in self._asdict().items()})
+
 
 def plan_contraction(work: Contraction, target: Target, half_partials: bool, budget: int) -> Cost:
     """The fastest plan that needs at most `budget` bytes on a tile, or else the smallest."""
@@ -67,24 +94,22 @@ def plan_contraction(work: Contraction, target: Target, half_partials: bool, bud
 @lru_cache(maxsize=4096)
 def _in_one_pass(problem: _Problem) -> tuple[Cost, Array]:
     """The fastest plan, and the splits that come closest to it."""
-    work = problem.work
-    extents = np.array([[work.groups], [work.rows], [work.depth], [work.columns]], float)
-    splits = np.minimum(_splits(problem.tiles, work.groups > 1), extents)
-    costs = _price(problem, splits, np.ones((4, 1)))
-    order = np.argsort(costs[:3].sum(axis=0), kind="stable")[:SHORTLIST]
-    return Cost(*map(int, costs[:, order[0]])), splits[:, order]
+    splits = np.minimum(_splits(problem.tiles, problem.work.groups > 1), problem.extents)
+    plans = _price(problem, splits, np.ones((4, 1)))
+    order = np.argsort(plans.cycles, kind="stable")[:SHORTLIST]
+    return plans.cost_of(order[0]), splits[:, order]
 
 
 @lru_cache(maxsize=4096)
 def _in_passes(problem: _Problem, budget: int) -> Cost:
     _, shortlist = _in_one_pass(problem)
-    kept = shortlist.shape[1]
-    blocks = np.array(problem.work[:4], float) / shortlist.min(axis=1)
+    blocks = problem.extents.ravel() / shortlist.min(axis=1)
     counts = [sorted({round(extent**power) for power in _POWERS}) for extent in blocks.tolist()]
     passes = np.array(np.meshgrid(*counts), float).reshape(4, -1)
-    costs = _price(problem, shortlist.repeat(passes.shape[1], axis=1), np.tile(passes, kept))
-    excess = np.maximum(costs[3] + costs[4] - budget, 0)
-    return Cost(*map(int, costs[:, np.lexsort([costs[:3].sum(axis=0), excess])[0]]))
+    splits = shortlist.repeat(passes.shape[1], axis=1)
+    plans = _price(problem, splits, np.tile(passes, shortlist.shape[1]))
+    excess = np.maximum(plans.working_bytes - budget, 0)
+    return plans.cost_of(np.lexsort([plans.cycles, excess])[0])
 
 
 @lru_cache(maxsize=64)
@@ -102,34 +127,34 @@ def _splits(tiles: int, grouped: bool) -> Array:
     return splits[:, splits.all(axis=0)]
 
 
-def _price(problem: _Problem, splits: Array, passes: Array) -> Array:
-    """A row for each field of Cost, and a column for each plan."""
-    work, _, _, operand_bytes, partial_bytes = problem
-    groups, rows, depth, columns = np.ceil(np.array(work[:4], float)[:, None] / (splits * passes))
+def _price(problem: _Problem, splits: Array, passes: Array) -> _Plans:
+    """`splits` and `passes` have a row for each axis, and a column for each plan."""
+    work, operand_bytes, partial_bytes = problem.work, problem.operand_bytes, problem.partial_bytes
+    groups, rows, depth, columns = np.ceil(problem.extents / (splits * passes))
+    _, splits_rows, splits_depth, splits_columns = splits > 1
+    _, _, depth_passes, _ = passes
     pass_count = passes.prod(axis=0)
 
     # A square patch of a convolution's rows reads each input once, and a border around it.
     inputs = np.minimum(rows, (np.sqrt(rows) + work.taps**0.5 - 1) ** 2 / work.taps)
     left, right = (groups * depth * extent * operand_bytes for extent in (inputs, columns))
     # Two neighbouring tiles that want the same operand receive it at twice the rate.
-    paired = np.maximum(left * (splits[3] > 1), right * (splits[1] > 1)) / 2
+    paired = np.maximum(left * splits_columns, right * splits_rows) / 2
     receive = EXCHANGE_START_CYCLES + (left + right - paired) / EXCHANGE_BYTES_PER_CYCLE
     lay_out = (left + right) / LOCAL_BYTES_PER_CYCLE
     multiply = LAUNCH_CYCLES + lay_out + groups * _multiply_cycles(problem, rows, depth, columns)
 
     partials = groups * rows * columns * partial_bytes
-    reductions = (splits[2] > 1) * pass_count / passes[2]
+    reductions = splits_depth * pass_count / depth_passes
     gather = EXCHANGE_START_CYCLES + partials / EXCHANGE_BYTES_PER_CYCLE
     add = LAUNCH_CYCLES + partials / LOCAL_BYTES_PER_CYCLE
-    return np.stack(
-        [
-            (pass_count + reductions) * SYNC_CYCLES,
-            pass_count * receive + reductions * gather,
-            pass_count * multiply + reductions * add,
-            np.maximum(left + right, partials * (reductions > 0)),
-            partials,
-            splits.prod(axis=0),
-        ]
+    return _Plans(
+        sync=(pass_count + reductions) * SYNC_CYCLES,
+        exchange=pass_count * receive + reductions * gather,
+        compute=pass_count * multiply + reductions * add,
+        exchange_bytes=np.maximum(left + right, partials * splits_depth),
+        temporary_bytes=partials,
+        tiles=splits.prod(axis=0),
     )
 
 

@@ -78,7 +78,7 @@ def simulate(program: Program, target: Target, *, half_partials: bool = False) -
     ipus = [ipu for ipu, _ in runs]
     resident = sum(ipu.resident_bytes for ipu in ipus)
     steps = [
-        Step(*step[:-1], step.total_bytes + resident - ipu.resident_bytes)
+        step._replace(total_bytes=step.total_bytes + resident - ipu.resident_bytes)
         for ipu, own in runs
         for step in own
     ]
@@ -163,15 +163,18 @@ class _Walker:
             return own, 0
         runs = [self._run_body(body, memory, ipu) for body in node.primitive.bodies]
         needed = max(tile_bytes for _, tile_bytes in runs) - used
-        inside = self._assume(node, max((cost for cost, _ in runs), key=lambda cost: cost.cycles))
-        inside = Cost(*inside[:3], 0, needed, self.target.tiles_per_ipu)
+        costliest = max((cost for cost, _ in runs), key=lambda cost: cost.cycles)
+        inside = self._assume(node, costliest)._replace(
+            exchange_bytes=0, temporary_bytes=needed, tiles=self.target.tiles_per_ipu
+        )
         return in_turn([own, inside]), inside.cycles
 
     def _run_body(self, body: Program, memory: TileMemory, ipu: int) -> tuple[Cost, int]:
         """The cost of one run, and the fullest tile. A body's inputs are its caller's buffers."""
         buffers = [b for b in dict.fromkeys(find_buffers(body).values()) if not b.is_input]
         steps, peak = self._walk(body, range(len(body.nodes)), buffers, memory, ipu)
-        cost = in_turn([Cost(SYNC_CYCLES), *(step.cost for step in steps)])  # all tiles must agree
+        agreement = Cost(sync=SYNC_CYCLES)  # of all tiles, to run it
+        cost = in_turn([agreement, *(step.cost for step in steps)])
         self.body_cycles[body] = cost.cycles - sum(step.body_cycles for step in steps)
         return cost, peak.tile_bytes
 

@@ -39,8 +39,10 @@ class Pricer:
         if roomy.working_bytes <= PLAN_SHARE * free_bytes:
             return roomy
         tight = self._within(phases, free_bytes)
+        if tight.working_bytes <= free_bytes:
+            return tight
         # If it overflows, report the least that it needs, and the time it would take with room.
-        return tight if tight.working_bytes <= free_bytes else Cost(*roomy[:3], *tight[3:])
+        return tight._replace(sync=roomy.sync, exchange=roomy.exchange, compute=roomy.compute)
 
     def _within(self, phases: tuple[Work, ...], free_bytes: int) -> Cost:
         budget = max(MIN_PLAN_BYTES, int(PLAN_SHARE * free_bytes))
@@ -57,10 +59,12 @@ class Pricer:
                 return _reduction(work, tiles)
             case Rearrangement():
                 share, _ = spread(work.nbytes, tiles)
-                return Cost(SYNC_CYCLES, _receive_cycles(share), LAUNCH_CYCLES)
+                return Cost(
+                    sync=SYNC_CYCLES, exchange=_receive_cycles(share), compute=LAUNCH_CYCLES
+                )
             case HostWork():
                 seconds = host_seconds(work.nbytes, target) + HOST_LATENCY_SECONDS
-                return Cost(SYNC_CYCLES, ceil(seconds * target.clock_hz))
+                return Cost(sync=SYNC_CYCLES, exchange=ceil(seconds * target.clock_hz))
 
 
 def host_seconds(nbytes: int, target: Target) -> float:
@@ -69,28 +73,34 @@ def host_seconds(nbytes: int, target: Target) -> float:
 
 def link_cost(nbytes: int, target: Target) -> Cost:
     seconds = LINK_LATENCY_SECONDS + nbytes / target.link_bytes_per_second
-    return Cost(SYNC_CYCLES, ceil(seconds * target.clock_hz))
+    return Cost(sync=SYNC_CYCLES, exchange=ceil(seconds * target.clock_hz))
 
 
 def _elementwise(work: Elementwise, tiles: int) -> Cost:
     """Large operands lie with the result. The exchange brings small ones, such as a bias."""
     share, _ = spread(work.elements * work.dtype.itemsize, tiles)
     cycles = share / work.dtype.itemsize * work.cycles_per_element
-    return Cost(SYNC_CYCLES, EXCHANGE_START_CYCLES, LAUNCH_CYCLES + ceil(cycles))
+    return Cost(
+        sync=SYNC_CYCLES, exchange=EXCHANGE_START_CYCLES, compute=LAUNCH_CYCLES + ceil(cycles)
+    )
 
 
 def _reduction(work: Reduction, tiles: int) -> Cost:
     """Each tile reduces what it holds. Tiles that share a result then exchange their partials."""
     size = work.dtype.itemsize
     share, used = spread(work.results * work.partials * size, tiles)
-    local = Cost(SYNC_CYCLES, 0, LAUNCH_CYCLES + share // LOCAL_BYTES_PER_CYCLE)
+    local = Cost(sync=SYNC_CYCLES, compute=LAUNCH_CYCLES + share // LOCAL_BYTES_PER_CYCLE)
     if not 0 < work.results < used:
         return local
     partials = ceil(used / work.results) * size
-    add = LAUNCH_CYCLES + partials // LOCAL_BYTES_PER_CYCLE
-    return in_turn(
-        [local, Cost(SYNC_CYCLES, _receive_cycles(partials), add, partials, 0, work.results)]
+    across_tiles = Cost(
+        sync=SYNC_CYCLES,
+        exchange=_receive_cycles(partials),
+        compute=LAUNCH_CYCLES + partials // LOCAL_BYTES_PER_CYCLE,
+        exchange_bytes=partials,
+        tiles=work.results,
     )
+    return in_turn([local, across_tiles])
 
 
 def _receive_cycles(nbytes: int) -> int:

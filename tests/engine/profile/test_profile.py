@@ -150,11 +150,11 @@ def test_a_profile_stops_at_a_shape_that_depends_on_data():
     assert "depends on data" in profile.assumptions[0]
 
 
-def test_matmuls_agree_with_published_figures():
+def test_matmul_rates_stay_within_the_error_bounds_of_the_points_they_were_fitted_to():
     assert list(calibration.check_matmuls()) == [True]
 
 
-def test_an_encoder_of_the_size_of_bert_base_agrees_with_published_figures(tmp_path):
+def test_a_bert_sized_encoder_is_near_two_published_rates_and_fits_by_its_size(tmp_path):
     path = hollow_bert(tmp_path)
     bounded = [point for point in calibration.BERT_BASE if point.bounded]
     assert list(calibration.check_throughput("BERT-base", path, bounded)) == [True] * 2
