@@ -9,9 +9,10 @@ from engine.passes.fuse import fuse_maps
 from engine.passes.pipeline import PASSES, Pass, PassEffect, everywhere, run_passes
 from engine.passes.precision import halve_precision
 from engine.passes.recompute import recompute_marked, recompute_to_fit
-from simulator.chip.estimate import Estimate
+from simulator.chip.estimate import Estimate, with_ample_room
 from simulator.chip.simulation import Simulation, simulate
 from simulator.chip.target import Target
+from simulator.chip.timing import Pricer
 from simulator.ir.program import Program
 
 RECOMPUTE_ROUNDS = 8
@@ -21,22 +22,24 @@ RECOMPUTE_ROUNDS = 8
 class DeviceProgram:
     program: Program
     estimate: Estimate
-    without_recomputation: Estimate
+    without_recomputation: Program
     passes: list[PassEffect]
 
 
 def compile_program(traced: Program, target: Target, options: CompileOptions) -> DeviceProgram:
     """Recomputation comes last, because the passes would merge its copies away."""
-    on_target = partial(simulate, target=target, half_partials=options.partials == "fp16")
+    half_partials = options.partials == "fp16"
     optimized, effects = run_passes(traced, _passes(options))
-    plain = on_target(optimized)
-    program, simulation = optimized, plain
+    program = optimized
     if any(node.mark == "recompute" for body in optimized.nested() for node in body.nodes):
         program = everywhere(recompute_marked, optimized)
-        simulation = on_target(program)
+    if estimate := with_ample_room(program, Pricer(target, half_partials)):
+        return DeviceProgram(program, estimate, optimized, effects)
+    on_target = partial(simulate, target=target, half_partials=half_partials)
+    simulation = on_target(program)
     if options.recompute == "auto" and not simulation.estimate.fits:
         program, simulation = _shrunk(program, simulation, target, on_target)
-    return DeviceProgram(program, simulation.estimate, plain.estimate, effects)
+    return DeviceProgram(program, simulation.estimate, optimized, effects)
 
 
 def _passes(options: CompileOptions) -> list[Pass]:

@@ -16,8 +16,10 @@ def describe(
     compiled: DeviceProgram, target: Target, options: CompileOptions, *, complete: bool = True
 ) -> records.Profile:
     """An executable keeps only its totals, so the details are simulated again."""
-    program, now, before = compiled.program, compiled.estimate, compiled.without_recomputation
-    simulation = simulate(program, target, half_partials=options.partials == "fp16")
+    program, plain = compiled.program, compiled.without_recomputation
+    half_partials = options.partials == "fp16"
+    simulation = now = simulate(program, target, half_partials=half_partials)
+    before = now if plain is program else simulate(plain, target, half_partials=half_partials)
     assumptions = list(simulation.assumptions)
     if not complete:
         assumptions.append("A shape depends on data: the steps that need it are left out.")
@@ -28,7 +30,7 @@ def describe(
         clock_hz=target.clock_hz,
         shapes={value.name: list(value.shape) for value in program.inputs},
         options=options,
-        fits=now.fits,
+        fits=now.estimate.fits,
         complete=complete,
         cycles=now.cycles,
         seconds=now.cycles / target.clock_hz,
@@ -102,7 +104,7 @@ def _memory(simulation: Simulation, target: Target) -> records.Memory:
     return records.Memory(
         tile_bytes=target.tile_bytes,
         peak_tile_bytes=peak.tile_bytes,
-        peak_bytes=simulation.estimate.peak_bytes,
+        peak_bytes=simulation.peak_bytes,
         peak_ipu=simulation.ipus.index(ipu),
         peak_tile=tile,
         peak_step=peak.step,

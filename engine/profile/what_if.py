@@ -8,15 +8,14 @@ from engine.errors import Refusal
 from engine.profile.records import Remedy, Sweep, SweepPoint
 from engine.runtime.compiled import CompiledModel
 from engine.signature import Shapes
-from simulator.chip.estimate import Estimate
-from simulator.chip.simulation import simulate
+from simulator.chip.simulation import Simulation, simulate
 from simulator.chip.target import MAX_IPUS, TARGETS
 from simulator.ir.program import Program
 
 MAX_BATCH = 1 << 16
 
 # Changes, each with its outcome. They are compiled only as they are asked for.
-Trials = Iterable[tuple[str, Estimate | None]]
+Trials = Iterable[tuple[str, Simulation | None]]
 
 
 def search_batches(model: CompiledModel, shapes: Shapes) -> Sweep:
@@ -29,9 +28,9 @@ def search_batches(model: CompiledModel, shapes: Shapes) -> Sweep:
             seconds = found.cycles / model.device.target.clock_hz
             rate = batch / seconds if seconds else 0.0
             points[batch] = SweepPoint(
-                batch, found.fits, found.peak_tile_bytes, found.cycles, seconds, rate
+                batch, found.estimate.fits, found.peak_tile_bytes, found.cycles, seconds, rate
             )
-        if found and found.fits:
+        if found and found.estimate.fits:
             fitting = batch
         else:
             failing = batch
@@ -45,14 +44,14 @@ def find_remedies(model: CompiledModel, shapes: Shapes) -> list[Remedy]:
 
     def first_fit(trials: Trials) -> list[Remedy]:
         for change, found in trials:
-            if found and found.fits:
+            if found and found.estimate.fits:
                 return [Remedy(change, found.peak_tile_bytes, found.cycles / target.clock_hz)]
         return []
 
     def on_devices(program: Program, field: str, counts: Iterable[int], prefix: str = "") -> Trials:
         for count in counts:
             larger = replace(target, **{field: count})  # type: ignore[arg-type]
-            found = simulate(program, larger, half_partials=options.partials == "fp16").estimate
+            found = simulate(program, larger, half_partials=options.partials == "fp16")
             yield f"{prefix}{field}={count}", found
 
     more_ipus = [1 << power for power in range(target.ipus.bit_length(), MAX_IPUS.bit_length())]
@@ -61,10 +60,10 @@ def find_remedies(model: CompiledModel, shapes: Shapes) -> list[Remedy]:
     halved = None
     if options.precision != "fp16":
         halved = compile_program(traced, target, replace(options, precision="fp16"))
-        remedies += first_fit([("precision=fp16", halved.estimate)])
+        remedies += first_fit([("precision=fp16", _simulated(model, halved.program))])
     if options.recompute == "none":
         recomputed = compile_program(traced, target, replace(options, recompute="auto"))
-        remedies += first_fit([("recompute=auto", recomputed.estimate)])
+        remedies += first_fit([("recompute=auto", _simulated(model, recomputed.program))])
     remedies += first_fit(on_devices(program, "ipus", more_ipus))
     remedies += first_fit(on_devices(program, "tiles_per_ipu", whole_chip))
     if halved and not remedies:
@@ -75,14 +74,19 @@ def find_remedies(model: CompiledModel, shapes: Shapes) -> list[Remedy]:
 def _smaller_batches(model: CompiledModel, shapes: Shapes) -> Trials:
     """Falling powers of two, unless even one sample is too many."""
     given = model.model.signature.batch_size(shapes) or 0
-    if given > 1 and (single := _at_batch(model, shapes, 1)) and single.fits:
+    if given > 1 and (single := _at_batch(model, shapes, 1)) and single.estimate.fits:
         for power in reversed(range((given - 1).bit_length())):
             yield f"batch {1 << power}", _at_batch(model, shapes, 1 << power)
 
 
-def _at_batch(model: CompiledModel, shapes: Shapes, batch: int) -> Estimate | None:
+def _at_batch(model: CompiledModel, shapes: Shapes, batch: int) -> Simulation | None:
     try:
         segment = model.trace(model.model.signature.at_batch(shapes, batch))
     except Refusal:  # the model cannot take this batch, or it breaks a limit
         return None
-    return compile_program(segment.program, model.device.target, model.options).estimate
+    compiled = compile_program(segment.program, model.device.target, model.options)
+    return _simulated(model, compiled.program)
+
+
+def _simulated(model: CompiledModel, program: Program) -> Simulation:
+    return simulate(program, model.device.target, half_partials=model.options.partials == "fp16")

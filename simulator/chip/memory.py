@@ -1,5 +1,6 @@
 """Which tiles hold a tensor, and so how full each tile is."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -16,6 +17,11 @@ def spread(nbytes: int, tiles: int) -> tuple[int, int]:
     share = max(min(nbytes, MIN_SHARE_BYTES), -(-nbytes // tiles))
     share += -share % GRAIN_BYTES
     return share, -(-nbytes // (share or 1))
+
+
+def largest_share(sizes: Sequence[int], tiles: int) -> int:
+    """No tile holds more than this of so many tensors, wherever each of them starts."""
+    return sum(sizes) // tiles + len(sizes) * (MIN_SHARE_BYTES + GRAIN_BYTES)
 
 
 class Allocation(NamedTuple):

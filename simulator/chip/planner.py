@@ -62,7 +62,8 @@ class _Plans(NamedTuple):
 
     @property
     def cycles(self) -> Array:
-        return self.sync + self.exchange + self.compute
+        cycles: Array = self.sync + self.exchange + self.compute
+        return cycles
 
     @property
     def working_bytes(self) -> Array:

@@ -1,7 +1,7 @@
 """Walks through a program, and keeps count of the cycles and of the bytes on every tile."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,13 +16,7 @@ from simulator.chip.target import Target
 from simulator.chip.timing import Pricer, link_cost
 from simulator.ir.dtypes import Array
 from simulator.ir.program import Node, Program, Value
-from simulator.ir.work import Work
 from simulator.primitives.control import Loop
-
-# The allowance for code, on every tile. Steps that do the same work share theirs.
-RUNTIME_BYTES = 16 << 10  # stacks, and the library's vertices
-CODE_BYTES_PER_KIND = 256  # exchange code and vertex state
-CODE_BYTES_PER_CALL = 8
 
 
 class Step(NamedTuple):
@@ -64,6 +58,9 @@ class Ipu:
 
 class Simulation(NamedTuple):
     estimate: Estimate
+    cycles: int  # with what was assumed of branches and loops
+    peak_tile_bytes: int
+    peak_bytes: int
     steps: list[Step]
     ipus: list[Ipu]
     assumptions: list[str]
@@ -86,13 +83,13 @@ def simulate(program: Program, target: Target, *, half_partials: bool = False) -
     cycles = sum(step.cost.cycles for step in steps)
     estimate = Estimate(
         fits=peak_tile_bytes <= target.tile_bytes,
-        peak_tile_bytes=peak_tile_bytes,
-        peak_bytes=max((s.total_bytes for s in steps), default=resident),
-        cycles=cycles,
         own_cycles=cycles - sum(step.body_cycles for step in steps),
         body_cycles=walker.body_cycles,
     )
-    return Simulation(estimate, steps, ipus, walker.assumptions)
+    peak_bytes = max((step.total_bytes for step in steps), default=resident)
+    return Simulation(
+        estimate, cycles, peak_tile_bytes, peak_bytes, steps, ipus, walker.assumptions
+    )
 
 
 class _Walker:
@@ -100,14 +97,13 @@ class _Walker:
         self.program = program
         self.target = target
         self.pricer = Pricer(target, half_partials)
-        self.work = {n: tuple(n.primitive.work(n)) for body in program.nested() for n in body.nodes}
         self.body_cycles: dict[Program, int] = {}
         self.assumptions: list[str] = []
 
     def run_stage(self, number: int, stage: range, buffers: list[Buffer]) -> tuple[Ipu, list[Step]]:
         nodes = self.program.nodes[stage.start : stage.stop]
         weights = list(weights_of(nodes, () if number else self.program.outputs).values())
-        code_bytes = self._code_bytes(nodes)
+        code_bytes = self.pricer.code_bytes(nodes)
         weight_tiles = place_weights(tuple([w.nbytes for w in weights]), self.target.tiles_per_ipu)
         memory = TileMemory(weight_tiles + code_bytes)
         resident_bytes = memory.total_bytes
@@ -156,9 +152,9 @@ class _Walker:
 
     def _cost(self, node: Node, memory: TileMemory, used: int, ipu: int) -> tuple[Cost, int]:
         """The cost of a step, and how many of its cycles are those of its bodies."""
-        if not self.work[node] and not node.primitive.bodies:
+        if not self.pricer.work(node) and not node.primitive.bodies:
             return FREE, 0
-        own = self.pricer.price(self.work[node], self.target.tile_bytes - used)
+        own = self.pricer.price(self.pricer.work(node), self.target.tile_bytes - used)
         if not node.primitive.bodies:
             return own, 0
         runs = [self._run_body(body, memory, ipu) for body in node.primitive.bodies]
@@ -189,17 +185,6 @@ class _Walker:
             assumed = f"run all of its {trips} iterations"
         self.assumptions.append(f"{subject} is assumed to {assumed}.")
         return costliest_body.repeated(trips)
-
-    def _code_bytes(self, nodes: Sequence[Node]) -> int:
-        calls = list(self._all_work(nodes))
-        kinds = len(set(calls))
-        return RUNTIME_BYTES + kinds * CODE_BYTES_PER_KIND + len(calls) * CODE_BYTES_PER_CALL
-
-    def _all_work(self, nodes: Iterable[Node]) -> Iterator[Work]:
-        for node in nodes:
-            yield from self.work[node]
-            for body in node.primitive.bodies:
-                yield from self._all_work(body.nodes)
 
 
 def _up_to(step: int, events: dict[int, list[Value]]) -> list[Value]:

@@ -1,5 +1,6 @@
 """What each kind of work costs on a target."""
 
+from collections.abc import Hashable, Sequence
 from math import ceil
 
 from simulator.chip.cost import (
@@ -14,6 +15,7 @@ from simulator.chip.cost import (
 from simulator.chip.memory import spread
 from simulator.chip.planner import plan_contraction
 from simulator.chip.target import Target
+from simulator.ir.program import Node
 from simulator.ir.work import Contraction, Elementwise, HostWork, Rearrangement, Reduction, Work
 
 LINK_LATENCY_SECONDS = 0.65e-6
@@ -24,18 +26,45 @@ HOST_LATENCY_SECONDS = 8.8e-6
 PLAN_SHARE = 0.6
 MIN_PLAN_BYTES = 16 << 10
 
+# The allowance for code, on every tile. Steps that do the same work share theirs.
+RUNTIME_BYTES = 16 << 10  # stacks, and the library's vertices
+CODE_BYTES_PER_KIND = 256  # exchange code and vertex state
+CODE_BYTES_PER_CALL = 8
+
 
 class Pricer:
+    """Layers repeat, so each kind of step is looked into once."""
+
     def __init__(self, target: Target, half_partials: bool) -> None:
-        self._target = target
+        self.target = target
         self._half_partials = half_partials
-        self._with_room: dict[tuple[Work, ...], Cost] = {}  # layers repeat
+        self._work_of_kind: dict[Hashable, tuple[Work, ...]] = {}
+        self._work: dict[Node, tuple[Work, ...]] = {}
+        self._with_room: dict[tuple[Work, ...], Cost] = {}
+
+    def work(self, node: Node) -> tuple[Work, ...]:
+        if node not in self._work:
+            kind = (node.primitive, *[(value.shape, value.dtype) for value in node.inputs])
+            if (phases := self._work_of_kind.get(kind)) is None:
+                phases = self._work_of_kind[kind] = tuple(node.primitive.work(node))
+            self._work[node] = phases
+        return self._work[node]
+
+    def code_bytes(self, nodes: Sequence[Node]) -> int:
+        bodies = [inner for n in nodes for body in n.primitive.bodies for inner in body.nested()]
+        nested = [node for body in bodies for node in body.nodes]
+        calls = [work for node in (*nodes, *nested) for work in self.work(node)]
+        kinds = len(set(calls))
+        return RUNTIME_BYTES + kinds * CODE_BYTES_PER_KIND + len(calls) * CODE_BYTES_PER_CALL
+
+    def with_room(self, phases: tuple[Work, ...]) -> Cost:
+        if (cost := self._with_room.get(phases)) is None:
+            cost = self._with_room[phases] = self._within(phases, self.target.tile_bytes)
+        return cost
 
     def price(self, phases: tuple[Work, ...], free_bytes: int) -> Cost:
         """The cost of a step, when the fullest tile has `free_bytes` left."""
-        roomy = self._with_room.get(phases)
-        if roomy is None:
-            roomy = self._with_room[phases] = self._within(phases, self._target.tile_bytes)
+        roomy = self.with_room(phases)
         if roomy.working_bytes <= PLAN_SHARE * free_bytes:
             return roomy
         tight = self._within(phases, free_bytes)
@@ -49,7 +78,7 @@ class Pricer:
         return in_turn([self._phase(work, budget) for work in phases])
 
     def _phase(self, work: Work, budget: int) -> Cost:
-        target, tiles = self._target, self._target.tiles_per_ipu
+        target, tiles = self.target, self.target.tiles_per_ipu
         match work:
             case Contraction():
                 return plan_contraction(work, target, self._half_partials, budget)
