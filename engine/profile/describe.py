@@ -32,8 +32,8 @@ def describe(
         options=options,
         fits=now.estimate.fits,
         complete=complete,
-        cycles=now.cycles,
-        seconds=now.cycles / target.clock_hz,
+        cycles=now.estimate.cycles,
+        seconds=now.estimate.cycles / target.clock_hz,
         transfer_seconds=sum(
             host_seconds(sum(value.nbytes for value in values), target)
             for values in (program.inputs, program.outputs)
@@ -47,7 +47,7 @@ def describe(
         passes=compiled.passes,
         recomputation=records.Recomputation(
             steps_added=sum(n.mark == "recomputed" for p in program.nested() for n in p.nodes),
-            cycles_added=now.cycles - before.cycles,
+            cycles_added=now.estimate.cycles - before.estimate.cycles,
             bytes_saved=before.peak_bytes - now.peak_bytes,
             tile_bytes_saved=before.peak_tile_bytes - now.peak_tile_bytes,
         ),

@@ -25,10 +25,15 @@ def search_batches(model: CompiledModel, shapes: Shapes) -> Sweep:
     while fitting + 1 < failing:
         batch = (2 * fitting or 1) if failing > MAX_BATCH else (fitting + failing) // 2
         if found := _at_batch(model, shapes, batch):
-            seconds = found.cycles / model.device.target.clock_hz
+            seconds = found.estimate.cycles / model.device.target.clock_hz
             rate = batch / seconds if seconds else 0.0
             points[batch] = SweepPoint(
-                batch, found.estimate.fits, found.peak_tile_bytes, found.cycles, seconds, rate
+                batch,
+                found.estimate.fits,
+                found.peak_tile_bytes,
+                found.estimate.cycles,
+                seconds,
+                rate,
             )
         if found and found.estimate.fits:
             fitting = batch
@@ -45,7 +50,9 @@ def find_remedies(model: CompiledModel, shapes: Shapes) -> list[Remedy]:
     def first_fit(trials: Trials) -> list[Remedy]:
         for change, found in trials:
             if found and found.estimate.fits:
-                return [Remedy(change, found.peak_tile_bytes, found.cycles / target.clock_hz)]
+                return [
+                    Remedy(change, found.peak_tile_bytes, found.estimate.cycles / target.clock_hz)
+                ]
         return []
 
     def on_devices(program: Program, field: str, counts: Iterable[int], prefix: str = "") -> Trials:

@@ -125,7 +125,7 @@ def _splits(tiles: int, grouped: bool) -> Array:
         rest = tiles // (groups * depth * columns)
         found += [[groups, rest, depth, columns], [rest, groups, depth, columns]]
     splits = np.concatenate(found, axis=1)
-    return splits[:, splits.all(axis=0)]
+    return np.ascontiguousarray(splits[:, splits.all(axis=0)])
 
 
 def _price(problem: _Problem, splits: Array, passes: Array) -> _Plans:

@@ -58,7 +58,6 @@ class Ipu:
 
 class Simulation(NamedTuple):
     estimate: Estimate
-    cycles: int  # with what was assumed of branches and loops
     peak_tile_bytes: int
     peak_bytes: int
     steps: list[Step]
@@ -83,13 +82,12 @@ def simulate(program: Program, target: Target, *, half_partials: bool = False) -
     cycles = sum(step.cost.cycles for step in steps)
     estimate = Estimate(
         fits=peak_tile_bytes <= target.tile_bytes,
+        cycles=cycles,
         own_cycles=cycles - sum(step.body_cycles for step in steps),
         body_cycles=walker.body_cycles,
     )
     peak_bytes = max((step.total_bytes for step in steps), default=resident)
-    return Simulation(
-        estimate, cycles, peak_tile_bytes, peak_bytes, steps, ipus, walker.assumptions
-    )
+    return Simulation(estimate, peak_tile_bytes, peak_bytes, steps, ipus, walker.assumptions)
 
 
 class _Walker:

@@ -22,5 +22,5 @@ def test_the_quick_estimate_is_the_simulations_or_declines(seed):
         quick = with_ample_room(program, Pricer(target, half_partials=False))
         assert quick in (None, simulate(program, target).estimate)
         answered.append(quick is not None)
-    assert answered[-1]
+    assert answered[-1] == (len(list(program.nested())) == 1)
     assert not answered[0]

@@ -114,6 +114,6 @@ def test_stages_are_balanced_by_memory_and_their_links_are_costed():
     one, two, many = (simulated(text, replace(MK2, ipus=n), **weights) for n in (1, 2, 8))
     assert [ipu.steps for ipu in two.ipus] == [range(2), range(2, 5)]
     assert [ipu.link_bytes for ipu in two.ipus] == [0, 2 * 64 * 4]
-    assert one.cycles < two.cycles < many.cycles
+    assert one.estimate.cycles < two.estimate.cycles < many.estimate.cycles
     assert len(many.ipus) == 8
     assert [at for ipu in many.ipus for at in ipu.steps] == list(range(5))
