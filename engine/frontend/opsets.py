@@ -1,17 +1,21 @@
 """Finds the lowering of each node, and collects what is unsupported."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from onnx import NodeProto, OperatorSetIdProto, defs
 
 from engine.errors import InvalidModel, UnsupportedOperators
 from engine.frontend.functions import ParseBody, lowering_by_body
 from engine.frontend.registry import Lowering, find_lowering
+from simulator.ir.errors import DeviceError
+from simulator.ir.program import Origin
 
 OLDEST = 7
 NEWEST = {"": defs.onnx_opset_version(), "ai.onnx.ml": defs.onnx_ml_opset_version()}
 
 Opsets = Mapping[str, int]
+Attributes = dict[str, Any]
 
 
 def standard(domain: str) -> str:
@@ -29,31 +33,46 @@ class Resolver:
         self._unsupported: dict[str, str] = {}  # what is lacking, and the first node to need it
 
     def resolve(
-        self, node: NodeProto, name: str, opsets: Opsets, inputs: int, attributes: Iterable[str]
-    ) -> Lowering | None:
-        domain, operator, keywords = standard(node.domain), node.op_type, tuple(attributes)
+        self, node: NodeProto, origin: Origin, opsets: Opsets, inputs: int, given: Attributes
+    ) -> tuple[Lowering, Attributes] | None:
+        """The node's lowering, and its attributes as that takes them."""
+        domain, operator = standard(node.domain), node.op_type
         if not domain and domain not in opsets:
             raise InvalidModel("the model does not say which opset of ai.onnx it uses")
         opset = opsets.get(domain, 1)
-        key = (domain, operator, opset, inputs, keywords)
+        found = self._find(node, domain, opset, inputs, tuple(given))
+        if isinstance(found, str):
+            lack = found
+        else:
+            try:
+                attributes = found.checked(given)
+            except DeviceError as fault:
+                raise InvalidModel(f"{origin}: {fault}") from fault
+            if not (lack := found.unbuilt(attributes)):
+                return found, attributes
+        subject = f"{operator} (domain {domain or 'ai.onnx'}, version {opset})"
+        self._unsupported.setdefault(f"{subject}: {lack}" if lack else subject, origin.name)
+        return None
+
+    def _find(
+        self, node: NodeProto, domain: str, opset: int, inputs: int, keywords: tuple[str, ...]
+    ) -> Lowering | str:
+        """If there is no lowering, whatever more can be said of why."""
+        key = (domain, node.op_type, opset, inputs, keywords)
         if lowering := self._found.get(key):
             return lowering
-        subject = f"{operator} (domain {domain or 'ai.onnx'}, version {opset})"
-        if not (version := _known_version(domain, operator, opset)):
+        if not (version := _known_version(domain, node.op_type, opset)):
             known = f"{1 if domain else OLDEST} to {NEWEST.get(domain, 'the newest')}"
-            self._unsupported.setdefault(f"{subject}: convert it to an opset from {known}", name)
-            return None
-        written = find_lowering(domain, operator, version)
+            return f"convert it to an opset from {known}"
+        written = find_lowering(domain, node.op_type, version)
         lowering = written or lowering_by_body(node, domain, version, self._parse_body)
         if lowering is None:
-            self._unsupported.setdefault(subject, name)
-        elif mismatch := lowering.mismatch(inputs, keywords):
-            self._unsupported.setdefault(f"{subject}: {mismatch}", name)
-        else:
-            if written:
-                self._found[key] = written
-            return lowering
-        return None
+            return ""
+        if mismatch := lowering.mismatch(inputs, keywords):
+            return mismatch
+        if written:
+            self._found[key] = written
+        return lowering
 
     def finish(self) -> None:
         if self._unsupported:

@@ -1,14 +1,15 @@
 """What a lowering's annotations ask of a node. It is checked here, so that no lowering need do it.
 
-An input annotated `Known...` arrives as its values, because a shape depends on them. They are read
-leniently: exporters write a vector of one for a scalar, and a whole float for an integer.
+An input annotated `Known...` arrives as its values, because a shape depends on them. They, and
+attributes, are read leniently: exporters write a list of one for a number, and a whole float for an
+integer.
 """
 
 from collections.abc import Callable, Sequence
 from inspect import Parameter
 from reprlib import repr as brief
 from types import NoneType, UnionType
-from typing import Annotated, Any, NamedTuple, TypeAlias, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, Union, get_args, get_origin
 
 import numpy as np
 
@@ -89,16 +90,32 @@ class Input(NamedTuple):
 
 def checked_attribute(parameter: Parameter, value: Any) -> Any:
     """The value, as the type that the lowering declares."""
-    wanted = _options(parameter.annotation)[0]
-    subject, expected = f"attribute {parameter.name!r}", get_origin(wanted) or wanted
-    if expected not in (tuple, Sequence):
+    subject, wanted = f"attribute {parameter.name!r}", _options(parameter.annotation)[0]
+    if get_origin(wanted) is Annotated:  # an older opset had this input as an attribute
+        return get_args(wanted)[1](parameter.name, np.asarray(value))
+    expected = (
+        type(get_args(wanted)[0]) if built_values(parameter) else get_origin(wanted) or wanted
+    )
+    if expected not in (int, float, str, tuple, Sequence):
         return _checked(subject, expected, value)
-    if not isinstance(value, tuple):
-        raise DeviceError(f"{subject} must be a list, got {_shown(value)}")
+    items = _items(value)
+    if expected in (int, float, str):
+        return _checked(subject, expected, items[0] if len(items) == 1 else value)
     item = get_args(wanted)[0]
-    if not value or type(value[0]) is item:  # ONNX's lists are of one type, and can be very long
-        return value
-    return tuple(_checked(f"each item of {subject}", item, each) for each in value)
+    if not items or type(items[0]) is item:  # ONNX's lists are of one type, and can be very long
+        return items
+    return tuple(_checked(f"each item of {subject}", item, each) for each in items)
+
+
+def built_values(parameter: Parameter) -> tuple[Any, ...]:
+    """An attribute annotated `Literal[0]` is supported only where it changes nothing."""
+    return get_args(parameter.annotation) if get_origin(parameter.annotation) is Literal else ()
+
+
+def _items(value: Any) -> tuple[Any, ...]:
+    if isinstance(value, np.ndarray):
+        return tuple(value.ravel().tolist())
+    return value if isinstance(value, tuple) else (value,)
 
 
 def _checked(subject: str, expected: type, value: Any) -> Any:

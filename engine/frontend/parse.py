@@ -26,7 +26,6 @@ from engine.frontend.order import in_order
 from engine.frontend.segment import IDENTITY
 from engine.frontend.weights import Stored, Weights
 from engine.limits import Limits
-from simulator.ir.errors import DeviceError
 from simulator.ir.program import Mark, Origin, TensorType
 
 
@@ -144,13 +143,10 @@ class _Parser:
             outputs = [frame.define(name) if name else None for name in proto.output]
             if operator != "Split":  # which counts them
                 outputs = _trimmed(outputs)
-            lowering = self.resolver.resolve(proto, name, frame.opsets, len(inputs), values)
-            if lowering is None:
+            resolved = self.resolver.resolve(proto, origin, frame.opsets, len(inputs), values)
+            if resolved is None:
                 return
-            try:
-                values = lowering.checked(values)
-            except DeviceError as fault:
-                raise InvalidModel(f"{origin}: {fault}") from fault
+            lowering, values = resolved
             bodies = [value for value in values.values() if isinstance(value, Graph)]
             captures = tuple(dict.fromkeys(symbol for body in bodies for symbol in body.captures))
             kind = None
@@ -245,7 +241,7 @@ def _with_arguments(node: NodeProto, arguments: Mapping[str, AttributeProto]) ->
             else attribute
         ):
             filled.attribute.append(given)
-            filled.attribute[-1].name = attribute.name
+            filled.attribute[-1].name = checked_text(attribute.name)
     return filled
 
 

@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 
 from onnx import helper
 
-from engine.frontend.parameters import Input, checked_attribute
+from engine.frontend.parameters import Input, built_values, checked_attribute
 from engine.frontend.parameters import Known as Known
 from simulator.ir.dtypes import DType
 from simulator.ir.errors import DeviceError
@@ -47,9 +47,14 @@ class Lowering:
     def takes_trace(self) -> bool:
         return "trace" in self.signature.parameters
 
+    @cached_property
+    def _built_values(self) -> dict[str, tuple[Any, ...]]:
+        parameters = self.signature.parameters.items()
+        return {name: built for name, it in parameters if (built := built_values(it))}
+
     def mismatch(self, input_count: int, attributes: Collection[str]) -> str | None:
         """Why it cannot take a node with so many inputs and these attributes, if it cannot."""
-        if foreign := {"trace", *(it.name for it in self.inputs)}.intersection(attributes):
+        if foreign := {"trace", *(it.name for it in self.inputs if not it.read)} & set(attributes):
             return f"got an unexpected attribute {min(foreign)!r}"
         keywords = [*attributes, *["trace"] * self.takes_trace]
         try:
@@ -58,6 +63,15 @@ class Lowering:
             text = str(error).replace("positional arguments", "inputs")
             return text.replace("keyword argument", "attribute").replace("argument", "part")
         return None
+
+    def unbuilt(self, attributes: Mapping[str, Any]) -> str:
+        """Why it cannot take the values of these checked attributes, if it cannot."""
+        for name, built in self._built_values.items():
+            if (value := attributes.get(name, built[0])) not in built:
+                return (
+                    f"attribute {name!r} can only be {' or '.join(map(repr, built))}, got {value!r}"
+                )
+        return ""
 
     def checked(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
         parameters = self.signature.parameters

@@ -5,6 +5,7 @@ are given back, so that a model costs its size once and not twice.
 """
 
 import mmap
+import re
 import tempfile
 from collections.abc import Sequence
 from functools import partial
@@ -91,12 +92,16 @@ class Weights:
 
     def _external(self, tensor: TensorProto, type: TensorType) -> Array | Constant:
         fields = {entry.key: entry.value for entry in tensor.external_data}
+        if not all(isinstance(value, str) for value in fields.values()):  # protobuf gives bytes
+            raise InvalidModel(f"the external data of tensor {tensor.name!r} is not named in UTF-8")
         location = fields.get("location", "")
         path = self._path(location, tensor.name)
         size, needed = path.stat().st_size, _stored_bytes(type)
         offset, length = fields.get("offset", "0"), fields.get("length", str(needed))
         if type.dtype.hasobject or not (
-            offset.isdecimal() and length == str(needed) and int(offset) + needed <= size
+            re.fullmatch(r"\d{1,20}", offset)
+            and length == str(needed)
+            and int(offset) + needed <= size
         ):
             raise InvalidModel(
                 f"tensor {tensor.name!r}, {type}, needs {needed:,} bytes, but the model gives it "

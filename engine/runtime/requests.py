@@ -41,7 +41,10 @@ def _checked(spec: TensorSpec, given: Any) -> Data:
 def as_array(spec: TensorSpec, given: Any) -> Array:
     """Python's lists and numbers have no dtype, so they take the input's where that keeps their
     kind. Arrays keep their own."""
-    array = np.asarray(given)
+    try:
+        array = np.asarray(given)
+    except ValueError as fault:
+        raise InvalidInput(f"input {spec.name!r} must have rows of one length: {fault}") from fault
     if array.dtype.kind == "U" and spec.dtype == STRING:
         return array.astype(STRING)
     if isinstance(given, list) and not array.size:

@@ -1,5 +1,7 @@
 """Seeded damage to a valid model and its inputs, of the kinds that exporters and callers do."""
 
+import random
+
 import numpy as np
 from onnx import AttributeProto, ModelProto, defs, helper, numpy_helper
 
@@ -13,6 +15,17 @@ FLOATS = [-np.inf, -1e30, -1.0, 0.0, 1e-30, 0.5, 2.0, 1e30, np.inf, np.nan]
 STRINGS = ["", "a", "1e999", "-", "NONE", "linear", "...", "é"]
 DTYPES = [helper.tensor_dtype_to_np_dtype(code) for code in sorted(helper.get_all_tensor_dtypes())]
 DTYPES += map(np.dtype, ["f4", "f8", "i4", "i8", "?", "O"] * 3)
+
+
+def assert_only_refuses(model, inputs, mutants=6):
+    """Damaged copies of a model run or are refused: any other exception fails the test."""
+    rng = random.Random(model.SerializeToString(deterministic=True))
+    for _ in range(mutants):
+        mutant = Mutant(model, inputs, rng)
+        try:
+            mutant.is_refused()
+        except Exception as fault:
+            raise AssertionError(f"not a refusal: {mutant.node}{mutant.inputs}") from fault
 
 
 class Mutant:
@@ -85,6 +98,10 @@ class Mutant:
     def change_opset(self):
         self.rng.choice(self.model.opset_import).version = self.rng.randint(1, 29)
 
+    def change_declared_outputs(self):
+        for info in self.graph.output:
+            info.ClearField("type")
+
     def change_shape(self):
         self._change_inputs(self._reshaped)
 
@@ -152,7 +169,7 @@ class Mutant:
 
     def _like(self, value):
         if isinstance(value, bytes):
-            return self.rng.choice(STRINGS).encode()
+            return self.rng.choice([b"\xff", *map(str.encode, STRINGS)])
         return self.rng.choice(INTEGERS if isinstance(value, int) else FLOATS)
 
     def _half(self):

@@ -6,16 +6,20 @@ as one parameter each whenever tests are collected.
 
 import tomllib
 import warnings
+from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
-from onnx import TensorProto, numpy_helper
+from onnx import ModelProto, TensorProto, defs, numpy_helper
 from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
 
 from engine import backend
 from engine.errors import UnsupportedOperators
+from engine.frontend.opsets import OLDEST
+from engine.frontend.registry import find_lowering
 from tests.support.models import assert_agrees
 
 GROUPS = tomllib.loads(Path(__file__).with_name("known_failures.toml").read_text())
@@ -90,3 +94,33 @@ def test_a_disputed_answer_is_onnxruntimes(cases, name):
 def test_the_manual_gives_the_score(cases):
     page = Path(__file__).parents[3] / "docs" / "operators.md"
     assert f"{len(cases) - len(KNOWN):,} of the {len(cases):,} node cases" in page.read_text()
+
+
+def by_operator(cases):
+    """The small cases of one node that pass."""
+    found = defaultdict(list)
+    for name in sorted(cases.keys() - KNOWN.keys()):
+        case = cases[name]
+        [first, *others], (inputs, _) = case.model.graph.node, plain(case.data_sets[0])
+        if not others and sum(getattr(x, "size", 0) for x in inputs) < 5000:
+            found[first.op_type].append(case)
+    return found
+
+
+def test_spelling_out_the_default_of_every_attribute_changes_nothing(cases):
+    for [case, *_] in by_operator(cases).values():
+        model = ModelProto.FromString(case.model.SerializeToString())
+        [node], opsets = model.graph.node, {it.domain: it.version for it in model.opset_import}
+        schema = defs.get_schema(node.op_type, opsets[node.domain], node.domain)
+        taken = {"", *(attribute.name for attribute in node.attribute)}
+        defaults = [attribute.default_value for attribute in schema.attributes.values()]
+        node.attribute.extend(default for default in defaults if default.name not in taken)
+        check(replace(case, model=model))
+
+
+def test_a_lowering_takes_every_attribute_of_every_version_of_its_operator():
+    for schema in defs.get_all_schemas_with_history():
+        opset = max(schema.since_version, 1 if schema.domain else OLDEST)
+        if lowering := find_lowering(schema.domain, schema.name, opset):
+            names = defs.get_schema(schema.name, opset, schema.domain).attributes.keys()
+            assert names <= lowering.signature.parameters.keys(), (schema.name, opset)
