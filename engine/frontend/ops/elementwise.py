@@ -4,10 +4,12 @@ from collections.abc import Callable
 from functools import reduce
 
 from engine.frontend.registry import chosen, operator
-from engine.frontend.tensor import Tensor, apply
+from engine.frontend.tensor import Tensor, apply, concatenate, emit
 from simulator.expr import operations as ops
 from simulator.expr.tree import Cast, Expr
-from simulator.ir.dtypes import FLOAT64, is_float, kind, working_type
+from simulator.ir.dtypes import FLOAT64, is_float, is_integer, kind, working_type
+from simulator.primitives.divisor import CheckDivisor, check_divisor
+from simulator.primitives.map import broadcast_shape
 
 UNARY = {
     "Abs": ops.absolute,
@@ -46,7 +48,6 @@ BINARY = {
     "BitwiseAnd": ops.bitwise_and,
     "BitwiseOr": ops.bitwise_or,
     "BitwiseXor": ops.bitwise_xor,
-    "Div": ops.divide,
     "Equal": ops.equal,
     "Greater": ops.greater_than,
     "GreaterOrEqual": ops.greater_than_equal,
@@ -57,7 +58,7 @@ BINARY = {
     "Sub": ops.subtract,
     "Xor": ops.not_equal,
 }
-VARIADIC = {"Max": ops.maximum, "Min": ops.minimum, "Sum": ops.add}
+VARIADIC = {"Max": ops.maximum, "Min": ops.minimum}
 SMALL_POWERS: dict[float, Callable[[Expr], Expr]] = {
     2: ops.square,
     3: lambda x: ops.square(x) * x,
@@ -82,8 +83,18 @@ for _table, _lowering in ((UNARY, _unary), (BINARY, _binary), (VARIADIC, _variad
         operator(_name)(_lowering(_operation))
 
 
+@operator("Sum")
+def total(first: Tensor, *rest: Tensor) -> Tensor:
+    """One codelet, so that a sum of halves is rounded once."""
+    return apply(lambda *terms: reduce(ops.add, terms), first, *rest) if rest else first
+
+
 @operator("Mean")
 def mean(first: Tensor, *rest: Tensor) -> Tensor:
+    if is_integer(first.dtype):  # their sum might wrap
+        shape = broadcast_shape(first.shape, *(x.shape for x in rest))
+        stacked = concatenate([x.broadcast_to((1, *shape)) for x in (first, *rest)], 0)
+        return stacked.reduce("mean", [0], keepdims=False)
     return apply(lambda *terms: reduce(ops.add, terms) / len(terms), first, *rest)
 
 
@@ -104,9 +115,25 @@ def power(x: Tensor, y: Tensor) -> Tensor:
     return apply(lambda a, b: Cast(Cast(a, common) ** Cast(b, common), x.dtype), x, y)
 
 
+def _checked_divisor(a: Tensor, b: Tensor) -> Tensor:
+    """A constant is checked now, and costs a run nothing."""
+    if not is_integer(b.dtype) or not a.size:
+        return b
+    if (known := b.trace.known(b)) is None:
+        return emit(CheckDivisor(), b)
+    check_divisor(known)
+    return b
+
+
+@operator("Div")
+def divide(a: Tensor, b: Tensor) -> Tensor:
+    return a / _checked_divisor(a, b)
+
+
 @operator("Mod")
 def modulo(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
-    return apply(chosen("fmod", fmod, {0: ops.floor_remainder, 1: ops.remainder}), a, b)
+    remainder = chosen("fmod", fmod, {0: ops.floor_remainder, 1: ops.remainder})
+    return apply(remainder, a, _checked_divisor(a, b))
 
 
 @operator("BitShift")
