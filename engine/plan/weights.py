@@ -9,13 +9,14 @@ from math import prod
 
 from engine.passes.rewrite import Rule, Sweep, replacing, rewrite
 from simulator.ir.constant import SMALL_BYTES, Constant, derive
-from simulator.ir.dtypes import FLOAT32
+from simulator.ir.dtypes import FLOAT32, Array
 from simulator.ir.primitive import Primitive
 from simulator.ir.program import Node, Program, Value
 from simulator.kernels.blas import has_small_kernels
 from simulator.kernels.convolution import weight_order
 from simulator.kernels.panels import panel_width
 from simulator.kernels.winograd import POINTS, TILE
+from simulator.kernels.winograd_guard import channel_gains
 from simulator.primitives.contraction import Convolution, MatMul
 from simulator.primitives.map import Map
 from simulator.primitives.prepared import (
@@ -67,7 +68,10 @@ def use_winograd(program: Program) -> Program:
         x, w = node.inputs
         width = panel_width(w.shape[1], w.shape[0]) if has_small_kernels() else None
         filters = prepared(w, WinogradFilters(width or w.shape[0]))
-        return [replacing([node], WinogradConvolution(node.primitive.window), x, filters, w)]
+        gains = _channel_gains(w)
+        assert gains is not None
+        inputs = x, filters, w, Value.of(Constant.of(gains))
+        return [replacing([node], WinogradConvolution(node.primitive.window), *inputs)]
 
     return rewrite(program, {Convolution: transform}) if chosen else program
 
@@ -79,11 +83,15 @@ def _suits_winograd(node: Node) -> bool:
     return (
         (window.size, window.strides, window.dilations) == ((3, 3), (1, 1), (1, 1))
         and convolution.groups == 1
-        and w.constant is not None
         and w.dtype == FLOAT32
         and min(w.shape[:2]) >= WINOGRAD_CHANNELS
         and _positions(node) >= WINOGRAD_POSITIONS
+        and _channel_gains(w) is not None
     )
+
+
+def _channel_gains(w: Value) -> Array | None:
+    return w.constant.measure(channel_gains) if w.constant else None
 
 
 def _positions(node: Node) -> int:

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
-
 from simulator.ir.dtypes import Array
 from simulator.ir.primitive import Kernel, Primitive, TunedPrimitive
 from simulator.ir.program import Node, TensorType, Value
@@ -17,6 +15,7 @@ from simulator.kernels.convolution import bind_channels_last, bind_convolution, 
 from simulator.kernels.matmul import bind_tall
 from simulator.kernels.panels import pack
 from simulator.kernels.winograd import POINTS, bind_winograd, transform_filters
+from simulator.kernels.winograd_guard import bind_evenness_test
 
 
 class PlanOnly(Primitive):
@@ -101,20 +100,20 @@ class WinogradFilters(PlanOnly):
 
 @dataclass(frozen=True)
 class WinogradConvolution(PanelConvolution):
-    """Takes the image, the transformed filters and the plain ones.
+    """Takes the image, the transformed filters, the plain ones, and their channels' gains.
 
-    The transforms would smear an infinity or a NaN over a whole tile, so if one comes out the
-    convolution is done again, directly.
+    An image on which the transforms' noise would show is convolved directly.
     """
 
     def bind(self, inputs: Sequence[Array], outputs: Sequence[Array], space: Workspace) -> Kernel:
         bind = partial(bind_winograd, self.window, space=space)
         convolve = bind_channels_last(bind, *inputs[:2], *outputs, space=space)
+        is_even = bind_evenness_test(self.window, inputs[0], space)
 
-        def kernel(x: Array, transformed: Array, w: Array, out: Array) -> None:
-            convolve(x, transformed, out)
-            flat = out.ravel("K")
-            if not np.isfinite(flat @ flat):
+        def kernel(x: Array, transformed: Array, w: Array, gains: Array, out: Array) -> None:
+            if is_even(x, gains):
+                convolve(x, transformed, out)
+            else:
                 bind_convolution(self.window, 1, x, w, out, Heap())(x, w, out)
 
         return kernel

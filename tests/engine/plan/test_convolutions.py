@@ -3,8 +3,11 @@
 import numpy as np
 import pytest
 
+from engine.plan.tune import plan_passes, tune
+from simulator.ir.workspace import interpret
 from tests.support.models import normal
-from tests.support.plan import model_of, plan_steps, weight
+from tests.support.plan import device_program, model_of, plan_steps, run_plan, weight
+from tests.support.programs import steps
 
 
 def convolution(x, filters, size, **attributes):
@@ -76,10 +79,10 @@ def test_weights_that_are_an_input():
 
 
 @pytest.mark.parametrize(
-    ("fill", "more_channels", "steps"),
+    ("fill", "more_channels", "expected"),
     [(0, 0, ["Convolution"]), (1, 0, ["Pad", "Convolution"]), (0, 1, ["Pad", "Convolution"])],
 )
-def test_only_spatial_zero_padding_is_folded(fill, more_channels, steps):
+def test_only_spatial_zero_padding_is_folded(fill, more_channels, expected):
     inputs = {"x": normal(2, 3, 9, 8)}
     weights = {
         "pads": np.array([0, more_channels, 0, 2, 0, 0, 1, 3]),
@@ -87,4 +90,55 @@ def test_only_spatial_zero_padding_is_folded(fill, more_channels, steps):
         "w": weight(4, 3 + more_channels, 3, 3),
     }
     body = "p = Pad(x, pads, fill) y = Conv<pads = [1, 0, 0, 1], strides = [2, 1]>(p, w)"
-    assert plan_steps(model_of(body, inputs, **weights), inputs) == steps
+    assert plan_steps(model_of(body, inputs, **weights), inputs) == expected
+
+
+def convolved(x, w):
+    """The plan's answer and its step, with the answer of the direct sum."""
+    program = device_program(model_of("y = Conv(x, w)", {"x": x}, w=w))
+    [node] = tune(program).nodes
+    return run_plan(program, [x])[0], node.primitive.name, interpret(program, [x])[0]
+
+
+def test_winograd_is_really_used_on_an_even_image():
+    y, _, direct = convolved(np.maximum(normal(2, 32, 18, 18), 0), weight(32, 32, 3, 3))
+    assert (y != direct).mean() > 0.5
+
+
+@pytest.mark.parametrize(
+    ("where", "value"),
+    [(np.s_[1, :, 5:8, 6:9], 0), (np.s_[1, 3, 9, 9], 1e5), (np.s_[1, 3, 0, 0], np.nan), (1, 3.3)],
+    ids=["an empty window", "a huge value", "a NaN", "a flat image"],
+)
+def test_an_uneven_image_is_convolved_directly(where, value):
+    x = normal(2, 32, 18, 18)
+    x[where] = value
+    y, step, direct = convolved(x, weight(32, 32, 3, 3))
+    assert step == "WinogradConvolution"
+    np.testing.assert_array_equal(y, direct)
+
+
+def test_a_loud_channel_that_the_filters_ignore_hides_no_empty_window():
+    x, w = normal(1, 32, 18, 18), weight(32, 32, 3, 3)
+    x[:, 1:, 5:8, 6:9] = 0
+    x[:, 0] *= 100
+    w[:, 0] *= 1e-9
+    y, step, direct = convolved(x, w)
+    assert step == "WinogradConvolution"
+    np.testing.assert_array_equal(y, direct)
+
+
+@pytest.mark.parametrize("values", [[1], [-1, 1], [-3, 0.5, 100]])
+def test_whole_numbers_are_summed_exactly(values):
+    rng = np.random.default_rng(0)
+    x = rng.integers(-9, 9, (1, 32, 18, 18)).astype(np.float32)
+    w = rng.choice(np.float32(values), (32, 32, 3, 3))
+    windows = np.lib.stride_tricks.sliding_window_view(x.astype(float), (3, 3), (2, 3))
+    np.testing.assert_array_equal(convolved(x, w)[0], np.einsum("ncyxij,fcij->nfyx", windows, w))
+
+
+@pytest.mark.parametrize(("optimize", "used"), [(True, True), (False, False)])
+def test_winograd_is_an_optimisation(optimize, used):
+    model, _ = convolution(normal(1, 32, 18, 18), 32, (3, 3))
+    tuned = tune(device_program(model), plan_passes(optimize=optimize))
+    assert ("WinogradConvolution" in steps(tuned)) == used
