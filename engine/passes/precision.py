@@ -21,6 +21,7 @@ from simulator.primitives.bits import BitCast
 from simulator.primitives.contraction import Convolution, MatMul
 from simulator.primitives.host import HostMap
 from simulator.primitives.map import Map
+from simulator.primitives.pool import Pool
 from simulator.primitives.reduce import Reduce
 from simulator.primitives.view import View
 
@@ -133,7 +134,7 @@ def _sums(node: Node) -> bool:
     """An integer product counts too: it is scaled down before a half can hold it."""
     if isinstance(node.primitive, MatMul | Convolution):
         return is_integer(node.outputs[0].dtype)
-    return isinstance(node.primitive, Reduce) and node.primitive.combiner in ("sum", "mean")
+    return isinstance(node.primitive, Reduce | Pool) and node.primitive.combiner in ("sum", "mean")
 
 
 def _halved(constant: Constant) -> Constant:

@@ -19,6 +19,7 @@ from simulator.primitives.view import Reshape
 
 ADD = Map((Placeholder(1) + Placeholder(2),))
 MULTIPLY = Map((Placeholder(1) * Placeholder(2),))
+LARGEST_SCALE = 2.0**32  # a larger one might overflow the weights, though not the result
 
 
 class _Layer(NamedTuple):
@@ -46,6 +47,8 @@ def _fold(node: Node, sweep: Sweep) -> list[Node] | None:
     x, weights = product.inputs
     # Scaling weights that another node reads would hold them twice.
     if sweep.read_counts.get(weights, 1) > 1 or not _per_channel(constant, product):
+        return None
+    if not _is_within(constant, LARGEST_SCALE):
         return None
     trailing = weights.ndim - 1 if isinstance(product.primitive, Convolution) else 0
     scaled = _of(MULTIPLY, weights, _of(Reshape((constant.size,) + (1,) * trailing), constant))
@@ -87,8 +90,12 @@ def _per_channel(value: Value, product: Node) -> bool:
     rank = product.outputs[0].ndim
     axis = 1 if isinstance(product.primitive, Convolution) else rank - 1
     shape = (1,) * (rank - value.ndim) + value.shape
+    return value.size == shape[axis] and _is_within(value, np.inf)
+
+
+def _is_within(value: Value, bound: float) -> bool:
     assert value.constant is not None
-    return value.size == shape[axis] and bool(np.isfinite(value.constant.evaluate()).all())
+    return bool((abs(value.constant.evaluate()) < bound).all())
 
 
 def _of(primitive: Primitive, *values: Value) -> Value:

@@ -14,17 +14,9 @@ HAS_FAST_TANH = any(
 # minimax for the error of GELU, which is within 3e-7, and less in the tail where GELU is small.
 A, B, C, D, E, F = 0.0162343747, 1.32073253, -7.34091484, 3.56219085, 238.311244, 22.7435166
 
-# erfc(x / √2) is near P(x)^-16 for positive x, a form from Abramowitz and Stegun, 26.2.19. P is
-# fitted again for GELU, which is within 6e-7 and less in the tail. The lowest power comes first.
-P = (
-    1.000002634,
-    0.04984027686,
-    0.02122801775,
-    0.003156094387,
-    1.194887052e-4,
-    2.328340414e-5,
-    8.38884476e-6,
-)
+# erfc(x / √2) is within 3e-7 of P(x)^-16 for positive x (Abramowitz and Stegun, 26.2.19). It is
+# exact at 0, so a small result keeps its digits. The lowest power comes first.
+P = (1, 0.0498673470, 0.0211410061, 0.0032776263, 0.0000380036, 0.0000488906, 0.0000053830)
 
 
 def gelu(x: Expr) -> Expr:
@@ -33,7 +25,8 @@ def gelu(x: Expr) -> Expr:
 
 def _by_tanh(x: Expr) -> Expr:
     s = ops.square(x)
-    return (ops.tanh((C / (E / (s + F) + s + D) + B + s * A) * x) + 1) * x * 0.5
+    q = C / (E / (s + F) + s + D) + B + s * A
+    return (ops.tanh(q * x) + 1) * 0.5 * x
 
 
 def _by_powers(x: Expr) -> Expr:

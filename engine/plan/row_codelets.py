@@ -1,10 +1,9 @@
 """Lets codelets span whole rows, and the products on either side of them."""
 
 from dataclasses import replace
-from functools import lru_cache
 
 from engine.passes.rewrite import Sweep, replacing, rewrite
-from simulator.expr.operations import row_max, row_sum
+from simulator.expr.operations import row_max, row_mean, row_sum
 from simulator.expr.tree import Placeholder
 from simulator.expr.types import reduces_rows
 from simulator.ir.dtypes import FLOAT32, is_float
@@ -14,6 +13,13 @@ from simulator.primitives.contraction import MatMul
 from simulator.primitives.epilogue import WithEpilogue
 from simulator.primitives.map import Map
 from simulator.primitives.reduce import Combiner, Reduce
+
+ROW = Placeholder(1)
+ROW_CODELETS: dict[Combiner, Map] = {
+    "sum": Map((row_sum(ROW),)),
+    "mean": Map((row_mean(ROW),)),
+    "max": Map((row_max(ROW),)),
+}
 
 
 def split_epilogues(program: Program) -> Program:
@@ -35,17 +41,10 @@ def map_row_reductions(program: Program) -> Program:
         [x] = node.inputs
         if node.primitive.axes != (x.ndim - 1,) or x.shape[-1] < 2 or not is_float(x.dtype):
             return None
-        codelet = _row_codelets(x.shape[-1]).get(node.primitive.combiner)
+        codelet = ROW_CODELETS.get(node.primitive.combiner)
         return None if codelet is None else [replace(node, primitive=codelet)]
 
     return rewrite(program, {Reduce: as_map})
-
-
-@lru_cache(maxsize=1024)
-def _row_codelets(length: int) -> dict[Combiner, Map]:
-    row = Placeholder(1)
-    total = row_sum(row)
-    return {"sum": Map((total,)), "mean": Map((total / length,)), "max": Map((row_max(row),))}
 
 
 def fuse_attention(program: Program) -> Program:

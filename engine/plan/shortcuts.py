@@ -34,7 +34,7 @@ def _shortened(codelet: Map, inputs: tuple[DType, ...]) -> Map:
         if not isinstance(tree, Apply) or types[tree] != FLOAT32:
             return None
         tree = Apply(tree.operation, *operands)
-        shorter = (rule(tree) for rule in (_gelu, _softmax, _guarded_softmax, _sum_of_squares))
+        shorter = (rule(tree) for rule in (_gelu, _softmax, _guarded_softmax, _squares))
         return next((found for found in shorter if found is not None), None)
 
     return Map(rebuild(codelet.trees, shorten))
@@ -83,9 +83,13 @@ def _guarded_softmax(tree: Expr) -> Expr | None:
     return None
 
 
-def _sum_of_squares(tree: Expr) -> Expr | None:
+def _squares(tree: Expr) -> Expr | None:
     x = _first_operand(tree, depth=2)
-    return ops.row_dot(x, x) if tree in (ops.row_sum(ops.square(x)), ops.row_sum(x * x)) else None
+    if tree.operands[0] not in (ops.square(x), x * x):
+        return None
+    if operands_of(tree, "row_sum"):
+        return ops.row_sum_of_squares(x)
+    return ops.row_mean_of_squares(x) if operands_of(tree, "row_mean") else None
 
 
 def _either_way(tree: Expr, operation: str) -> Iterable[tuple[Expr, Expr]]:

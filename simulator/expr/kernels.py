@@ -8,11 +8,14 @@ from functools import lru_cache
 
 import numpy as np
 
+from simulator.expr import sums
 from simulator.ir.dtypes import Array, DType, is_float
 
-# Between these, a sum of exponentials has not overflowed, and its terms that vanished do not count.
-LEAST_TOTAL, GREATEST_TOTAL = 1e-6, 1e30
 SHORT_ROW = 16
+LONG_ROW = 2048  # BLAS adds a dense row in several lanes, and each of those in sequence
+GREATEST_OFFSET = 64  # of a mean, in units of an element's distance from it
+GREATEST_TOTAL = 1e30  # well short of overflow
+SMALLEST_NORMAL = np.finfo(np.float32).smallest_normal
 
 
 def select(if_true: Array, if_false: Array, condition: Array, out: Array) -> None:
@@ -78,10 +81,19 @@ def half_scale(x: Array, out: Array) -> None:
 
 
 def row_sum(x: Array, out: Array) -> None:
-    if is_float(x.dtype):  # BLAS is several times faster than numpy's own sum on short rows
+    if _suits_blas(x):
         np.matmul(x, _ones(x.shape[-1], x.dtype), out)
     else:
-        np.add.reduce(x, axis=-1, keepdims=True, out=out)
+        out[...] = sums.total(x, (x.ndim - 1,))
+
+
+def row_mean(x: Array, out: Array) -> None:
+    """A quick sum's rounding shows only in a row that lies close about its mean, as a flat one
+    does. The first element tells, and it tells of an overflow too."""
+    row_sum(x, out)
+    np.divide(out, x.shape[-1], out)
+    if not _all_within(out / (x[..., :1] - out), GREATEST_OFFSET):
+        out[...] = sums.mean(x, (x.ndim - 1,))
 
 
 def row_max(x: Array, out: Array) -> None:
@@ -93,24 +105,55 @@ def row_max(x: Array, out: Array) -> None:
         np.maximum.reduce(x, axis=-1, keepdims=True, out=out)
 
 
-def row_dot(a: Array, b: Array, out: Array) -> None:
-    np.vecdot(a, b, out[..., 0])
+def row_sum_of_squares(x: Array, out: Array) -> None:
+    if _suits_blas(x):
+        np.vecdot(x, x, out[..., 0])
+    else:
+        row_sum(np.square(x), out)
+
+
+def row_mean_of_squares(x: Array, out: Array) -> None:
+    row_sum_of_squares(x, out)
+    if _all_within(out, np.inf):
+        np.divide(out, x.shape[-1], out)
+    else:  # a mean may fit where its sum does not
+        out[...] = sums.mean(np.square(x), (x.ndim - 1,))
 
 
 def row_softmax(x: Array, undefined: Array, out: Array) -> None:
-    """Subtracting each row's maximum costs as much as the rest, and is seldom needed: try first."""
-    ones = _ones(x.shape[-1], x.dtype)
-    totals = np.exp(x, out) @ ones
-    if (
-        np.minimum.reduce(totals, None) > LEAST_TOTAL
-        and np.maximum.reduce(totals, None) < GREATEST_TOTAL
-    ):
-        np.multiply(out, np.reciprocal(totals, totals), out)
-    else:
-        np.subtract(x, x.max(axis=-1, keepdims=True), out)
-        totals = np.exp(out, out) @ ones
-        np.divide(out, totals, out)
-        np.copyto(out, undefined, where=np.isnan(totals))
+    """Subtracting each row's maximum costs as much as the rest, and is seldom needed: try first.
+
+    A term that underflows does no harm if its row's total is 1 or more, since its result would
+    underflow too.
+    """
+    totals = np.empty((*out.shape[:-1], 1), out.dtype)
+    row_sum(np.exp(x, out), totals)
+    is_sound = np.maximum.reduce(totals, None) < GREATEST_TOTAL and (
+        np.minimum.reduce(totals, None) >= 1 or np.minimum.reduce(out, None) >= SMALLEST_NORMAL
+    )
+    np.divide(out, totals, out)
+    if not is_sound:
+        doubtful = ~((totals >= 1) & (totals < GREATEST_TOTAL))[..., 0]
+        out[doubtful] = _shifted_softmax(np.broadcast_to(x, out.shape)[doubtful], undefined)
+
+
+def _shifted_softmax(rows: Array, undefined: Array) -> Array:
+    terms: Array = np.exp(rows - rows.max(axis=-1, keepdims=True))
+    totals = terms.sum(axis=-1, keepdims=True)
+    terms /= totals
+    terms[np.isnan(totals[:, 0])] = undefined
+    return terms
+
+
+def _all_within(x: Array, bound: float) -> bool:
+    """It may say no too soon, but is several times quicker than a maximum on so few numbers."""
+    return bool(np.vdot(x, x) < bound * bound)
+
+
+def _suits_blas(x: Array) -> bool:
+    """It is several times faster than numpy's own sum, but would drift along a long row."""
+    longest = LONG_ROW if x.strides[-1] == x.itemsize else sums.RUN
+    return bool(x.shape[-1] <= longest)
 
 
 @lru_cache(maxsize=16)

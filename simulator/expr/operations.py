@@ -90,7 +90,7 @@ def _spell_erf(dtype: DType, x: Expr) -> Expr | None:
 def _spell_gelu(dtype: DType, x: Expr) -> Expr:
     scaled = x * math.sqrt(0.5)
     spelled = _spell_erf(dtype, scaled)
-    return ((erf(scaled) if spelled is None else spelled) + 1) * x * 0.5
+    return ((erf(scaled) if spelled is None else spelled) + 1) * 0.5 * x
 
 
 def _spell_divide(dtype: DType, a: Expr, b: Expr) -> Expr | None:
@@ -100,6 +100,12 @@ def _spell_divide(dtype: DType, a: Expr, b: Expr) -> Expr | None:
 
 def _test(name: str, arity: int, takes: str, kernel: Callable[..., object]) -> Operation:
     return Operation(name, arity, takes, COMPARISON, kernel, gives_bool=True)
+
+
+def _row_total(kernel: Callable[..., object]) -> Operation:
+    return Operation(
+        kernel.__name__, 1, FLOATS, ARITHMETIC, kernel, reduces_row=True, in_place=False
+    )
 
 
 def _spelled(
@@ -198,8 +204,10 @@ floor_remainder = Operation("floor_remainder", 2, NUMBERS, DIVISION, np.remainde
 
 # Only a plan has these, which lets one codelet hold a whole softmax or normalisation.
 row_max = Operation("row_max", 1, NUMBERS, COMPARISON, kernels.row_max, reduces_row=True)
-row_sum = Operation("row_sum", 1, NUMBERS, ARITHMETIC, kernels.row_sum, reduces_row=True)
-row_dot = Operation("row_dot", 2, FLOATS, ARITHMETIC, kernels.row_dot, reduces_row=True)
+row_mean = _row_total(kernels.row_mean)
+row_sum = _row_total(kernels.row_sum)
+row_mean_of_squares = _row_total(kernels.row_mean_of_squares)
+row_sum_of_squares = _row_total(kernels.row_sum_of_squares)
 # The second operand stands for the results of a row that has no softmax, which are NaN otherwise.
 row_softmax = Operation(
     "row_softmax", 2, FLOATS, EXPONENTIAL, kernels.row_softmax, needs_row=True, in_place=False

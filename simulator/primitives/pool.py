@@ -7,6 +7,7 @@ from typing import Literal
 
 import numpy as np
 
+from simulator.expr.sums import RUN, running_type
 from simulator.ir.dtypes import Array, kind, working_type
 from simulator.ir.errors import DeviceError
 from simulator.ir.primitive import Kernel, TunedPrimitive
@@ -35,7 +36,9 @@ class Pool(TunedPrimitive):
     def bind(self, inputs: Sequence[Array], outputs: Sequence[Array], space: Workspace) -> Kernel:
         # One axis at a time: a 3x3 window then takes six passes, not nine.
         [x], [out] = inputs, outputs
-        dtype, order = working_type(x.dtype), memory_order_of(x) or range(x.ndim)
+        is_long_sum = self.combiner == "sum" and max(self.window.size) > RUN
+        dtype = running_type(x.dtype) if is_long_sum else working_type(x.dtype)
+        order = memory_order_of(x) or range(x.ndim)
         combine, start = UFUNCS[self.combiner], identity(self.combiner, dtype)
         sweeps = []
         for axis in range(2, x.ndim):

@@ -18,12 +18,12 @@ from simulator.ir.workspace import Workspace
 from simulator.primitives.map import Map
 
 Activation: TypeAlias = Callable[[int, Array, Array], Kernel]
-HALF = np.array(0.5, np.float32)
+ONE = np.array(1, np.float32)
 
 
 def _sigmoid(x: Array, out: Array) -> None:
-    np.tanh(np.multiply(x, HALF, out), out)
-    np.add(np.multiply(out, HALF, out), HALF, out)
+    np.exp(np.negative(x, out), out)
+    np.reciprocal(np.add(out, ONE, out), out)
 
 
 # A step's arrays are so small that arranging them for a codelet would cost more than computing.
@@ -112,7 +112,8 @@ class GatedRecurrence(Recurrence):
                     np.matmul(np.multiply(reset, h, reset), weights[2], candidate_sum)
                     np.add(candidate_sum, bias, candidate_sum)
                 propose(np.add(candidate_sum, drive, candidate_sum), candidate)
-                np.multiply(np.subtract(h, candidate, new), update, new)
+                np.multiply(update, h, new)
+                np.multiply(np.subtract(ONE, update, update), candidate, candidate)
                 h = np.add(new, candidate, new)
 
         return kernel

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import prod
 from typing import Any, Literal
 
 import numpy as np
 
+from simulator.expr import sums
 from simulator.expr.operations import ARITHMETIC
 from simulator.ir.dtypes import BOOL, INT64, Array, DType, is_float, kind, working_type
 from simulator.ir.errors import DeviceError
@@ -28,7 +28,7 @@ UFUNCS: dict[Combiner, np.ufunc] = {
 
 @dataclass(frozen=True)
 class Reduce(Primitive):
-    """The reduced axes stay, with extent 1. Narrow floats accumulate in float32."""
+    """The reduced axes stay, with extent 1. Floats accumulate in float32 or wider."""
 
     combiner: Combiner
     axes: tuple[int, ...]
@@ -42,12 +42,15 @@ class Reduce(Primitive):
 
     def compute(self, inputs: Sequence[Array]) -> list[Array]:
         [x] = inputs
-        dtype = working_type(x.dtype)
-        start = identity(self.combiner, dtype)
-        total = UFUNCS[self.combiner].reduce(x, self.axes, dtype, keepdims=True, initial=start)
         if self.combiner == "mean":
-            total = total / prod(x.shape[axis] for axis in self.axes)
-        return [np.asarray(total).astype(x.dtype, copy=False)]
+            result = sums.mean(x, self.axes)
+        elif self.combiner == "sum" and is_float(x.dtype):
+            result = sums.total(x, self.axes)
+        else:
+            dtype = working_type(x.dtype)
+            start = identity(self.combiner, dtype)
+            result = UFUNCS[self.combiner].reduce(x, self.axes, dtype, keepdims=True, initial=start)
+        return [np.asarray(result).astype(x.dtype, copy=False)]
 
     def work(self, node: Node) -> list[Work]:
         return _reduction(node)
@@ -96,7 +99,7 @@ class Accumulate(Primitive):
 
     def compute(self, inputs: Sequence[Array]) -> list[Array]:
         [x] = inputs
-        totals = UFUNCS[self.combiner].accumulate(x, self.axis, working_type(x.dtype))
+        totals = UFUNCS[self.combiner].accumulate(x, self.axis, sums.running_type(x.dtype))
         if self.exclusive:
             totals = np.roll(totals, 1, self.axis)
             totals.swapaxes(0, self.axis)[:1] = identity(self.combiner, totals.dtype)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from engine import CompileOptions, InferenceSession
 from engine.passes.pipeline import PASSES, run_passes
 from engine.plan.plan import Plan
 from engine.plan.tune import tune
@@ -51,3 +52,12 @@ def plan_steps(model, inputs, tolerance=2e-5, threads=(1,), against_onnxruntime=
 
 def weight(*shape, seed=0):
     return normal(*shape, seed=seed + 100) / 8
+
+
+def answers(model, inputs):
+    """The first output, as a session gives it optimised and not."""
+    sessions = [
+        InferenceSession(model, options=CompileOptions(optimize=optimize, enforce_memory=False))
+        for optimize in (True, False)
+    ]
+    return [next(iter(session.run(inputs).values())) for session in sessions]

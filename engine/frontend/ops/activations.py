@@ -16,7 +16,7 @@ def _elu(x: Expr, alpha: float = 1.0) -> Expr:
 
 def _gelu_tanh(x: Expr) -> Expr:
     slope = sqrt(2 / pi)
-    return (ops.tanh((ops.square(x) * (0.044715 * slope) + slope) * x) + 1) * x * 0.5
+    return (ops.tanh((ops.square(x) * (0.044715 * slope) + slope) * x) + 1) * 0.5 * x
 
 
 def _hard_sigmoid(x: Expr, alpha: float = 0.2, beta: float = 0.5) -> Expr:

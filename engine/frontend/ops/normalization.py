@@ -1,13 +1,17 @@
 """Normalisations. A variance is always taken about the mean."""
 
+from collections.abc import Sequence
 from math import prod
 
 from engine.frontend.registry import chosen, element_type, operator
 from engine.frontend.tensor import Tensor, apply, emit
 from simulator.expr import operations as ops
+from simulator.ir.dtypes import FLOAT32
 from simulator.ir.errors import DeviceError
 from simulator.ir.window import Window
 from simulator.primitives.pool import Pool
+
+LARGEST_OFFSET = 256  # beyond this, x * scale - mean * scale would cancel too many digits
 
 
 def _as_rows(x: Tensor, axis: int) -> Tensor:
@@ -26,7 +30,14 @@ def _affine(y: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _statistic(rows: Tensor, x: Tensor, stash_type: int) -> Tensor:
-    return rows.reshape(rows.shape + (1,) * (x.ndim - rows.ndim)).astype(element_type(stash_type))
+    dtype = element_type(stash_type) if stash_type else FLOAT32  # 0 leaves it undefined
+    return rows.reshape(rows.shape + (1,) * (x.ndim - rows.ndim)).astype(dtype)
+
+
+def _channels(x: Tensor) -> int:
+    if x.ndim < 2:
+        raise DeviceError(f"expected [batch, channels, ...], got {list(x.shape)}")
+    return x.shape[1]
 
 
 @operator("LayerNormalization")
@@ -68,10 +79,10 @@ def group_norm(
     num_groups: int,
     stash_type: int = 1,
 ) -> Tensor:
-    batch, channels, *spatial = x.shape
+    channels = _channels(x)
     if num_groups < 1 or channels % num_groups:
         raise DeviceError(f"cannot split {channels} channels into {num_groups} groups")
-    rows = x.widened().reshape((batch, num_groups, channels // num_groups * prod(spatial)))
+    rows = x.widened().reshape((x.shape[0], num_groups, prod(x.shape[1:]) // num_groups))
     centred = rows - rows.reduce("mean", [-1])
     y = centred * _inverse_rms(centred, epsilon)
     if scale.size != num_groups:  # until opset 21 there was one scale for each group
@@ -82,7 +93,7 @@ def group_norm(
 
 @operator("InstanceNormalization")
 def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
-    return group_norm(x, scale, bias, epsilon=epsilon, num_groups=x.shape[1])
+    return group_norm(x, scale, bias, epsilon=epsilon, num_groups=_channels(x))
 
 
 @operator("BatchNormalization")
@@ -116,7 +127,27 @@ def batch_norm(
         spread = apply(ops.square, wide - centre).reduce("mean", others)
         running = [updated(mean, centre), updated(variance, spread)]
     factor = aligned(scale) / apply(ops.sqrt, spread + epsilon)
-    return (wide * factor + (aligned(bias) - centre * factor)).astype(x.dtype), *running
+    if _is_small(offset := centre * factor):  # a scale and a shift fold into the layer before
+        y = wide * factor + (aligned(bias) - offset)
+    else:
+        y = (wide - centre) * factor + aligned(bias)
+    return y.astype(x.dtype), *running
+
+
+def _is_small(offset: Tensor) -> bool:
+    known = offset.trace.known(offset)
+    return known is not None and bool((abs(known) <= LARGEST_OFFSET).all())
+
+
+@operator("MeanVarianceNormalization")
+def mean_variance_norm(
+    x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
+) -> Tensor:
+    """ONNX's own definition takes E[x²] - E[x]², which cancels."""
+    wide, axes = x.widened(), axes or range(x.ndim)
+    centred = wide - wide.reduce("mean", axes)
+    deviation = apply(ops.sqrt, apply(ops.square, centred).reduce("mean", axes))
+    return (centred / (deviation + epsilon)).astype(x.dtype)
 
 
 @operator("LpNormalization")
@@ -134,9 +165,13 @@ def divided_unless_zero(x: Tensor, norm: Tensor) -> Tensor:
 def local_response_norm(
     x: Tensor, *, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0, size: int
 ) -> Tensor:
-    wide = x.widened()
+    if size < 1:
+        raise DeviceError(f"size must be 1 or more, got {size}")
+    wide, channels = x.widened(), _channels(x)
     across_channels = Window((size,), (1,), (1,), ((size - 1) // 2,), (size // 2,))
-    squares = apply(ops.square, wide).reshape((*x.shape[:2], prod(x.shape[2:]))).swapaxes(1, 2)
+    squares = (
+        apply(ops.square, wide).reshape((x.shape[0], channels, prod(x.shape[2:]))).swapaxes(1, 2)
+    )
     total = emit(Pool("sum", across_channels), squares).swapaxes(1, 2).reshape(x.shape)
     damping = apply(lambda total: ops.power(total * (alpha / size) + bias, -beta), total)
     return (wide * damping).astype(x.dtype)

@@ -1,6 +1,7 @@
 """Pooling and unpooling."""
 
-from functools import reduce
+from collections.abc import Callable
+from functools import partial, reduce
 from math import prod
 
 import numpy as np
@@ -8,8 +9,8 @@ import numpy as np
 from engine.frontend.ops.convolution import Ints, covered, cropped, window
 from engine.frontend.registry import Known, operator
 from engine.frontend.tensor import Tensor, apply, emit, iota
-from simulator.expr import operations as ops
-from simulator.ir.dtypes import INT64, Shape
+from simulator.ir.dtypes import INT64, Shape, is_integer
+from simulator.ir.errors import DeviceError
 from simulator.ir.window import Window
 from simulator.primitives.points import AlongAxis, Pick, Scatter
 from simulator.primitives.pool import Pool
@@ -116,11 +117,14 @@ def lp_pool(
     geometry = window(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
     if ceil_mode:
         geometry = _rounded_up(geometry, x.shape[2:])
-    return _power(emit(Pool("sum", geometry), _power(x, p)), 1 / p).astype(x.dtype)
+    return _norm(x, p, partial(emit, Pool("sum", geometry)))
 
 
-def _power(x: Tensor, p: float) -> Tensor:
-    return apply(lambda x: ops.power(abs(x), p), x.widened())
+def _norm(x: Tensor, p: float, total: Callable[[Tensor], Tensor]) -> Tensor:
+    if not p:
+        raise DeviceError("p must not be 0")
+    powers = apply(lambda x: abs(x) ** p, x.widened())
+    return apply(lambda x: abs(x) ** (1 / p), total(powers)).astype(x.dtype)
 
 
 @operator("GlobalAveragePool")
@@ -135,7 +139,7 @@ def global_max_pool(x: Tensor) -> Tensor:
 
 @operator("GlobalLpPool")
 def global_lp_pool(x: Tensor, *, p: int = 2) -> Tensor:
-    return _power(_power(x, p).reduce("sum", range(2, x.ndim)), 1 / p).astype(x.dtype)
+    return _norm(x, p, lambda powers: powers.reduce("sum", range(2, x.ndim)))
 
 
 @operator("MaxUnpool")
@@ -151,6 +155,10 @@ def max_unpool(
     geometry = window(x.shape[2:], kernel_shape, strides, (), pads)
     shape = x.shape[:2] + cropped(geometry, covered(geometry, x.shape[2:]))
     if output_shape is not None:
+        if output_shape.shape != (x.ndim,) or not is_integer(output_shape.dtype):
+            raise DeviceError(
+                f"output_shape must be {x.ndim} integers, got {output_shape.tolist()}"
+            )
         shape = tuple(output_shape.tolist())
     blank = x.zero().broadcast_to([prod(shape)])
     flat = indices.reshape([indices.size]), x.reshape([x.size])

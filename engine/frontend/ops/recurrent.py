@@ -45,6 +45,8 @@ class _Layer:
         hidden_size: int | None = None,
         layout: int = 0,
     ) -> None:
+        if (x.ndim, w.ndim, r.ndim) != (3, 3, 3):
+            raise DeviceError(f"X, W and R must have rank 3, got {x.ndim}, {w.ndim} and {r.ndim}")
         self.backward = chosen("direction", direction, BACKWARD)
         self.dtype, self.batch_first, self.gates = x.dtype, bool(layout), gates
         self.x = (x.swapaxes(0, 1) if layout else x).widened()

@@ -6,7 +6,8 @@ from math import prod
 from engine.frontend.registry import Known, operator
 from engine.frontend.tensor import Tensor, apply, emit, iota
 from simulator.expr import operations as ops
-from simulator.ir.dtypes import FLOAT16
+from simulator.ir.dtypes import FLOAT16, Array, is_integer
+from simulator.ir.errors import DeviceError
 from simulator.primitives.reduce import Accumulate, ArgReduce, Combiner
 
 Axes = Sequence[int]
@@ -42,6 +43,12 @@ REDUCERS: dict[str, Reducer] = {
 }
 
 
+def _given_axes(x: Tensor, given: Array) -> list[int]:
+    if given.size and not is_integer(given.dtype):
+        raise DeviceError(f"axes must be integers, got {given.dtype}")
+    return list(map(x.axis, given.ravel().tolist()))
+
+
 def _reduction(reducer: Reducer) -> Callable[..., Tensor]:
     """The axes were an attribute before they were an input."""
 
@@ -53,7 +60,7 @@ def _reduction(reducer: Reducer) -> Callable[..., Tensor]:
         keepdims: int = 1,
         noop_with_empty_axes: int = 0,
     ) -> Tensor:
-        axes = list(map(x.axis, axes if given is None else given.ravel().tolist()))
+        axes = list(map(x.axis, axes)) if given is None else _given_axes(x, given)
         if not (axes or noop_with_empty_axes):
             axes = range(x.ndim)
         result = reducer(x, axes).astype(x.dtype)
@@ -78,7 +85,9 @@ def _arg_reduction(largest: bool) -> Callable[..., Tensor]:
 
 def _running(combiner: Combiner) -> Callable[..., Tensor]:
     def lowering(x: Tensor, axis: Known, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
-        along = x.axis(axis.item())
+        if axis.size != 1:
+            raise DeviceError(f"axis must be one number, got {axis.size}")
+        [along] = _given_axes(x, axis)
         accumulate = Accumulate(combiner, along, bool(exclusive))
         return emit(accumulate, x.flip(along)).flip(along) if reverse else emit(accumulate, x)
 

@@ -32,6 +32,7 @@ def test_batch_norm_goes_into_the_weights(layer):
         ("float[] y, float[] z", "z = MatMul(x, w)", normal(4)),  # the weights are shared
         ("float[] y", "", normal(4, 1)),  # the scale is per row
         ("float[] y", "", np.float32([1, np.inf, 1, 1])),
+        ("float[] y", "", np.float32([1, 3e38, 1, 1])),  # the scaled weights would overflow
     ],
 )
 def test_it_declines(outputs, extra, scale):

@@ -41,6 +41,13 @@ def test_softmax_far_from_zero(offset):
     plan_steps(model, inputs, 1e-6)
 
 
+@pytest.mark.parametrize("top", [-80, -13, -0.5, 0, 60])
+def test_softmax_keeps_the_tail_that_a_log_needs(top):
+    x = np.float32([[0, -40, -85, -np.inf], [0, -np.inf, -np.inf, -np.inf]]) + np.float32(top)
+    [y] = run_plan(device_program(model_of("p = Softmax(x) y = Log(p)", {"x": x})), [x])
+    np.testing.assert_allclose(y, x - top, rtol=1e-6)
+
+
 def test_a_look_alike_is_not_a_softmax():
     inputs = {"x": normal(4, 50)}
     body = """top = ReduceMax(x, last) d = Sub(x, top) e = Exp(d)
@@ -79,6 +86,13 @@ def test_gelu_is_within_its_bound(body, gelu_bound):
     [y] = run_plan(device_program(model), [x])
     exact = [v * math.erfc(-v / 2**0.5) / 2 for v in x.tolist()]
     np.testing.assert_allclose(y, exact, rtol=2e-7, atol=gelu_bound)
+
+
+def test_gelu_keeps_the_digits_of_small_and_huge_numbers(gelu_bound):
+    x = np.float32([*np.geomspace(1e-30, 3e38, 2000), *-np.geomspace(1e-30, 0.5, 2000)])
+    [y] = run_plan(device_program(model_of("y = Gelu(x)", {"x": x})), [x])
+    exact = [v * math.erfc(-v / 2**0.5) / 2 for v in x.tolist()]
+    np.testing.assert_allclose(y, exact, rtol=8 * gelu_bound)
 
 
 @pytest.mark.parametrize(

@@ -85,3 +85,14 @@ def test_a_sparse_constant_is_made_dense(indices):
     values = numpy_helper.from_array(np.float32([5, 6]), "values")
     sparse = helper.make_sparse_tensor(values, numpy_helper.from_array(indices), [2, 3])
     assert run_node("Constant", 20, sparse_value=sparse).tolist() == [[0, 5, 0], [0, 0, 6]]
+
+
+def test_a_closed_gate_lets_through_as_little_as_it_should():
+    x, w, r = np.ones((1, 1, 1), np.float32), np.float32([[[-40]]]), np.zeros((1, 1, 1), np.float32)
+    got = run_node("RNN", 14, x, w, r, hidden_size=1, activations=["Sigmoid"])
+    assert_allclose(got, np.exp(-40), rtol=1e-6)
+
+
+def test_a_gru_that_does_not_update_keeps_a_small_state():
+    x, w = np.ones((1, 1, 1), np.float32), np.float32([[[99], [0], [5]]])
+    assert run_node("GRU", 14, x, w, 0 * w, None, None, x * 1e-10, hidden_size=1) == x * 1e-10
