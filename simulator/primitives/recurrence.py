@@ -9,7 +9,8 @@ import numpy as np
 
 from simulator.expr.operations import SIGMOID, sigmoid, tanh
 from simulator.expr.tree import Expr, Placeholder
-from simulator.ir.dtypes import Array
+from simulator.ir.dtypes import Array, is_float
+from simulator.ir.errors import DeviceError
 from simulator.ir.primitive import Kernel, TunedPrimitive
 from simulator.ir.program import Node, TensorType, Value
 from simulator.ir.samples import Labels, combined, reduced
@@ -47,6 +48,11 @@ class Recurrence(TunedPrimitive):
 
     def infer(self, inputs: Sequence[Value]) -> list[TensorType]:
         drive, _, state = inputs[:3]
+        if not is_float(drive.dtype) or any(x.dtype != drive.dtype for x in inputs):
+            given = " and ".join(sorted({str(x.dtype) for x in inputs}))
+            raise DeviceError(
+                f"the inputs, weights and states must be of one float type, got {given}"
+            )
         return [TensorType((drive.shape[0], *state.shape), state.dtype)] * self.states
 
     def bind(self, inputs: Sequence[Array], outputs: Sequence[Array], space: Workspace) -> Kernel:

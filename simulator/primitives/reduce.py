@@ -93,7 +93,7 @@ class Accumulate(Primitive):
 
     def infer(self, inputs: Sequence[Value]) -> list[TensorType]:
         [x] = inputs
-        if kind(x.dtype) not in "fiu":
+        if kind(x.dtype) not in ("f" if self.combiner == "log_sum_exp" else "fiu"):
             raise DeviceError(f"cannot take the running {self.combiner} of {x.dtype}")
         return [x.type]
 

@@ -7,9 +7,10 @@ from math import prod
 import numpy as np
 
 from engine.frontend.ops.convolution import Ints, covered, cropped, window
-from engine.frontend.registry import Known, operator
+from engine.frontend.parameters import KnownInts
+from engine.frontend.registry import operator
 from engine.frontend.tensor import Tensor, apply, emit, iota
-from simulator.ir.dtypes import INT64, Shape, is_integer
+from simulator.ir.dtypes import INT64, Shape
 from simulator.ir.errors import DeviceError
 from simulator.ir.window import Window
 from simulator.primitives.points import AlongAxis, Pick, Scatter
@@ -146,7 +147,7 @@ def global_lp_pool(x: Tensor, *, p: int = 2) -> Tensor:
 def max_unpool(
     x: Tensor,
     indices: Tensor,
-    output_shape: Known | None = None,
+    output_shape: KnownInts | None = None,
     *,
     kernel_shape: Ints,
     pads: Ints = (),
@@ -155,11 +156,7 @@ def max_unpool(
     geometry = window(x.shape[2:], kernel_shape, strides, (), pads)
     shape = x.shape[:2] + cropped(geometry, covered(geometry, x.shape[2:]))
     if output_shape is not None:
-        if output_shape.shape != (x.ndim,) or not is_integer(output_shape.dtype):
-            raise DeviceError(
-                f"output_shape must be {x.ndim} integers, got {output_shape.tolist()}"
-            )
-        shape = tuple(output_shape.tolist())
+        shape = output_shape
     blank = x.zero().broadcast_to([prod(shape)])
     flat = indices.reshape([indices.size]), x.reshape([x.size])
     return emit(Scatter(AlongAxis(0)), blank, *flat).reshape(shape)

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from math import prod
 
-from engine.frontend.registry import Known, operator
+from engine.frontend.parameters import KnownInt, KnownInts
+from engine.frontend.registry import operator
 from engine.frontend.tensor import Tensor, apply, emit, iota
 from simulator.expr import operations as ops
-from simulator.ir.dtypes import FLOAT16, Array, is_integer
-from simulator.ir.errors import DeviceError
+from simulator.ir.dtypes import FLOAT16
 from simulator.primitives.reduce import Accumulate, ArgReduce, Combiner
 
 Axes = Sequence[int]
@@ -43,24 +43,18 @@ REDUCERS: dict[str, Reducer] = {
 }
 
 
-def _given_axes(x: Tensor, given: Array) -> list[int]:
-    if given.size and not is_integer(given.dtype):
-        raise DeviceError(f"axes must be integers, got {given.dtype}")
-    return list(map(x.axis, given.ravel().tolist()))
-
-
 def _reduction(reducer: Reducer) -> Callable[..., Tensor]:
     """The axes were an attribute before they were an input."""
 
     def lowering(
         x: Tensor,
-        given: Known | None = None,
+        given: KnownInts | None = None,
         *,
         axes: Axes = (),
         keepdims: int = 1,
         noop_with_empty_axes: int = 0,
     ) -> Tensor:
-        axes = list(map(x.axis, axes)) if given is None else _given_axes(x, given)
+        axes = list(map(x.axis, axes if given is None else given))
         if not (axes or noop_with_empty_axes):
             axes = range(x.ndim)
         result = reducer(x, axes).astype(x.dtype)
@@ -84,10 +78,8 @@ def _arg_reduction(largest: bool) -> Callable[..., Tensor]:
 
 
 def _running(combiner: Combiner) -> Callable[..., Tensor]:
-    def lowering(x: Tensor, axis: Known, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
-        if axis.size != 1:
-            raise DeviceError(f"axis must be one number, got {axis.size}")
-        [along] = _given_axes(x, axis)
+    def lowering(x: Tensor, axis: KnownInt, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
+        along = x.axis(axis)
         accumulate = Accumulate(combiner, along, bool(exclusive))
         return emit(accumulate, x.flip(along)).flip(along) if reverse else emit(accumulate, x)
 
