@@ -9,7 +9,7 @@ from engine.frontend.registry import chosen, operator
 from engine.frontend.segment import Deferred
 from engine.frontend.tensor import Tensor, apply, emit
 from simulator.expr import operations as ops
-from simulator.ir.dtypes import INT64, Array, is_float
+from simulator.ir.dtypes import INT64, Array
 from simulator.ir.errors import DeviceError
 from simulator.primitives.regions import AlignedRegionPool, SnappedRegionPool
 
@@ -71,9 +71,7 @@ def non_max_suppression(
 ) -> Deferred:
     if scores.ndim != 3 or boxes.shape != (scores.shape[0], scores.shape[2], 4):
         raise DeviceError(f"boxes {list(boxes.shape)} do not match scores {list(scores.shape)}")
-    if not is_float(scores.dtype):
-        raise DeviceError(f"scores must be floats, got {scores.dtype}")
-    boxes = boxes if is_float(boxes.dtype) else boxes.as_float()
+    boxes, scores = boxes.as_float(), scores.as_float()
     a, b = boxes.slice(2, 0, 2), boxes.slice(2, 2, 4)
     if center_point_box:
         a, b = a - b / 2, a + b / 2

@@ -14,11 +14,7 @@ from onnx import TypeProto
 
 from engine.frontend.model import Graph, Symbol
 from engine.frontend.ops.control import RunGraph
-from engine.frontend.parameters import (
-    Known,
-    integers,
-    one_integer,
-)
+from engine.frontend.parameters import Known, integers, one_integer
 from engine.frontend.registry import operator
 from engine.frontend.segment import Deferred, Driven
 from engine.frontend.tensor import Tensor, checked_axis, concatenate
