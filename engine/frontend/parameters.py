@@ -93,9 +93,8 @@ def checked_attribute(parameter: Parameter, value: Any) -> Any:
     subject, wanted = f"attribute {parameter.name!r}", _options(parameter.annotation)[0]
     if get_origin(wanted) is Annotated:  # an older opset had this input as an attribute
         return get_args(wanted)[1](parameter.name, np.asarray(value))
-    expected = (
-        type(get_args(wanted)[0]) if built_values(parameter) else get_origin(wanted) or wanted
-    )
+    built = built_values(parameter)
+    expected = type(built[0]) if built else get_origin(wanted) or wanted
     if expected not in (int, float, str, tuple, Sequence):
         return _checked(subject, expected, value)
     items = _items(value)

@@ -68,9 +68,8 @@ class Lowering:
         """Why it cannot take the values of these checked attributes, if it cannot."""
         for name, built in self._built_values.items():
             if (value := attributes.get(name, built[0])) not in built:
-                return (
-                    f"attribute {name!r} can only be {' or '.join(map(repr, built))}, got {value!r}"
-                )
+                listed = " or ".join(map(repr, built))
+                return f"attribute {name!r} can only be {listed}, got {value!r}"
         return ""
 
     def checked(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
