@@ -2,7 +2,8 @@
 
     python -m benchmarks.serving ZOO --triton VENV
 
-ZOO holds minilm/model.onnx and resnet50/model.onnx. VENV is a virtual environment of this Python
+ZOO holds minilm, minilm_int8, bert_base and resnet50, each with a model.onnx.
+VENV is a virtual environment of this Python
 with `nvidia-pytriton` and `onnxruntime` installed; without it, only ipuserve is measured.
 """
 
@@ -35,7 +36,8 @@ class Load(NamedTuple):
     requests: list[dict[str, np.ndarray]]
     output: str
     connections: int
-    target: float  # our requests a second over Triton's
+    target: float | None  # our requests a second over Triton's
+    over_unmerged: float | None = None  # and over our own with --max-batch 1
     binary: bool = True
     warm_up_seconds: int = 3
 
@@ -56,9 +58,21 @@ def loads(zoo):
     image = {resnet.input[0].name: random.standard_normal((1, 3, 224, 224), np.float32)}
     pair, hidden = {"a": np.float32([1, 3]), "b": np.float32([3, 5])}, "last_hidden_state"
     texts = [tokens(length) for length in range(8, 129)]
+    sentences = [tokens(length) for length in range(5, 25)]
+
+    def on_sentences(title, model, target=None):
+        graph = onnx.load(zoo / model / "model.onnx").graph
+        requests = [{info.name: text[info.name] for info in graph.input} for text in sentences]
+        return Load(
+            f"{title} 5 to 24", model, requests, hidden, 32, target, 1.3, warm_up_seconds=20
+        )
+
     return {
         "add": Load("add, JSON", "add", [pair], "sum", 32, 1.0, binary=False),
-        "short": Load("MiniLM 1x16", "minilm", [tokens(16)], hidden, 32, 0.9),
+        "short": Load("MiniLM 1x16", "minilm", [tokens(16)], hidden, 32, 0.9, 1.5),
+        "sentences": on_sentences("MiniLM", "minilm", 1.2),
+        "int8": on_sentences("8-bit MiniLM", "minilm_int8"),
+        "bert": on_sentences("BERT-base", "bert_base"),
         "mixed": Load("MiniLM 8 to 128", "minilm", texts, hidden, 32, 0.9, warm_up_seconds=30),
         "resnet": Load("ResNet-50", "resnet50", [image], resnet.output[0].name, 4, 0.75),
     }
@@ -110,7 +124,12 @@ def measure(load, running, folder, options):
         tolerance = 1e-4 * np.abs(expected).max()
         np.testing.assert_allclose(answer(load, name, server), expected, rtol=0, atol=tolerance)
         files[name], rounds[name] = write_requests(load, name, server, folder), []
-        wrk(server, files[name], load.connections, load.warm_up_seconds if name == OURS else 3)
+        wrk(
+            server,
+            files[name],
+            load.connections,
+            load.warm_up_seconds if name in (OURS, UNMERGED) else 3,
+        )
     for _ in range(options.rounds):
         for name, server in running.items():
             rounds[name].append(wrk(server, files[name], load.connections, options.seconds))
@@ -124,7 +143,7 @@ def measure(load, running, folder, options):
 def print_rows(load, figures):
     peers = [name for name in (PEER, BATCHING_PEER) if name in figures]
     against = {max(peers, key=figures.get): load.target} if peers else {}
-    against[UNMERGED] = 1.5
+    against[UNMERGED] = load.over_unmerged
     for name, (per_second, p50, p99) in figures.items():
         ratio = ""
         if name in against:
@@ -146,13 +165,16 @@ def main():
     )
     parser.add_argument("zoo", type=Path)
     parser.add_argument("--triton", type=Path, metavar="VENV")
-    parser.add_argument("--only", nargs="+", choices=["add", "short", "mixed", "resnet"])
+    parser.add_argument("--only", nargs="+", metavar="LOAD", help="such as add or sentences")
     parser.add_argument("--seconds", type=int, default=5, help="of each round")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
+    known = loads(options.zoo)
+    if unknown := set(options.only or ()) - set(known):
+        parser.error(f"there is no load {', '.join(sorted(unknown))}; try {', '.join(known)}")
     print("| Load | Connections | Server | Requests/s | p50 ms | p99 ms | ipuserve over it |")
     print("|---" * 7 + "|")
-    for key, load in loads(options.zoo).items():
+    for key, load in known.items():
         if options.only and key not in options.only:
             continue
         with ExitStack() as stack:
@@ -162,9 +184,9 @@ def main():
                 onnx.save(onnx.parser.parse_model(ADD), path := folder / "add.onnx")
             models = {load.model: path}
             starts = {OURS: servers.ipuserve(folder / "ours", models)}
-            if key == "short":
+            if load.over_unmerged:
                 starts[UNMERGED] = servers.ipuserve(folder / "solo", models, "--max-batch", 1)
-            for name in (PEER, BATCHING_PEER) if options.triton else ():
+            for name in (PEER, BATCHING_PEER) if options.triton and load.target else ():
                 batching = name == BATCHING_PEER
                 home = folder / ("batching" if batching else "plain")
                 starts[name] = servers.triton(home, models, options.triton, batching=batching)

@@ -9,58 +9,73 @@ product, sets aside the little that it still needs, such as a residual, and give
     joint                         | A+B @ W1 |                        | A+B @ W2 ...
 """
 
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, count, pairwise
 
 from engine.plan.bound import BoundProgram, KernelFault, Meeting
 from engine.plan.meetings import row_count
-from engine.plan.space import ArenaSpace
+from engine.plan.space import GrowingSpace
 from simulator.device import Device
 from simulator.ir.dtypes import Array
 from simulator.ir.program import Node
-from simulator.kernels.arena import Allocator, ArenaFull
+from simulator.ir.workspace import Workspace
 
 # A joined run is the work, and the memory, of one request with about so many rows. Products are no
 # faster for having more.
 JOINED_ROWS = 384
 
 
-class _Run:
-    """One plan on its way. While it waits at a meeting, another may use the arena."""
+class _Product:
+    """One product for several runs. Each has a share of the rows of all but the constants."""
 
-    meeting: Meeting
-    weight: Hashable  # runs that wait with equal ones go together
-    rows: dict[int, Array]  # the product's operands that are not constants, by position
+    def __init__(self, node: Node, rows: int, space: Workspace) -> None:
+        *operands, self.result = (
+            value.constant.array
+            if value.constant
+            else space.scratch((rows, value.shape[-1]), value.dtype)
+            for value in node.inputs + node.outputs
+        )
+        self.operands = operands
+        self._kernel = node.primitive.bind(operands, [self.result], space)
+
+    def multiply(self) -> None:
+        self._kernel(*self.operands, self.result)
+
+
+class _Run:
+    """One plan on its way. While it waits at a meeting, the others use the arena."""
 
     def __init__(self, bound: BoundProgram, inputs: Sequence[Array]) -> None:
+        self.bound = bound
         self.outcome: list[Array] | KernelFault | None = None
-        self._bound = bound
         self._arrays = bound.begin(inputs)
-        self._meetings = iter(bound.meetings)
-        self._advance(0)
+        self._step = 0
+        self._set_aside: list[tuple[Array, Array]] = []  # places, and what belongs there
 
-    def resume(self, product: Array) -> None:
-        for memory, saved in zip(self.meeting.live, self._saved, strict=True):
-            memory[...] = saved
-        result = self._arrays[self.meeting.node.outputs[0]]
-        result[...] = product.reshape(result.shape)
-        self._advance(self.meeting.step + 1)
+    def go_to(self, meeting: Meeting, product: _Product, share: slice) -> None:
+        if not self._take_steps(meeting.step):
+            return
+        for value, stack in zip(meeting.node.inputs, product.operands, strict=True):
+            if not value.constant:
+                stack[share].reshape(value.shape)[...] = self._arrays[value]
+        result = self._arrays[meeting.node.outputs[0]]
+        self._set_aside = [(memory, memory.copy()) for memory in meeting.live]
+        self._set_aside.append((result, product.result[share].reshape(result.shape)))
+        self._step = meeting.step + 1
 
-    def _advance(self, first_step: int) -> None:
-        bound, meeting = self._bound, next(self._meetings, None)
+    def finish(self) -> None:
+        if self._take_steps(len(self.bound.steps)):
+            self.outcome = self.bound.end(self._arrays)
+
+    def _take_steps(self, stop: int) -> bool:
+        for place, contents in self._set_aside:
+            place[...] = contents
         try:
-            bound.take(bound.steps[first_step : meeting.step if meeting else None], self._arrays)
+            self.bound.take(self.bound.steps[self._step : stop], self._arrays)
         except KernelFault as fault:
             self.outcome = fault
-            return
-        if meeting is None:
-            self.outcome = bound.end(self._arrays)
-            return
-        operands = meeting.node.inputs
-        self.meeting = meeting
-        self.weight = (meeting.node.primitive, *[value.constant for value in operands])
-        self.rows = {at: self._arrays[x].copy() for at, x in enumerate(operands) if not x.constant}
-        self._saved = [memory.copy() for memory in meeting.live]
+        return self.outcome is None
 
 
 def run_joined(
@@ -68,39 +83,31 @@ def run_joined(
 ) -> list[list[Array] | KernelFault]:
     """The outputs of each plan for its inputs. One that fails, fails alone."""
     runs = [_Run(bound, inputs) for bound, inputs in plans]
-    while waiting := [run for run in runs if run.outcome is None]:
-        hindmost = min(waiting, key=lambda run: run.meeting.step)
-        group = [run for run in waiting if run.weight == hindmost.weight]
-        for run, product in zip(group, _multiply(group, device), strict=True):
-            run.resume(product)
+    for number in count():
+        groups = _gather(runs, number)
+        if not groups:
+            break
+        # Two arenas take turns, as one product's rows are made from the last one's result.
+        space = GrowingSpace(device.joint_arenas[number % 2], device.team)
+        for group in groups:
+            meetings = [run.bound.meetings[number] for run in group]
+            edges = list(accumulate([row_count(meeting.node) for meeting in meetings], initial=0))
+            product = _Product(meetings[0].node, edges[-1], space)
+            for run, meeting, share in zip(group, meetings, pairwise(edges), strict=True):
+                run.go_to(meeting, product, slice(*share))
+            product.multiply()
     return [run.outcome for run in runs if run.outcome is not None]
 
 
-def _multiply(group: Sequence[_Run], device: Device) -> list[Array]:
-    """Each run's rows of one product. They hold until the next."""
-    edges = list(accumulate([row_count(run.meeting.node) for run in group], initial=0))
-    shares = [slice(*share) for share in pairwise(edges)]
-    node, arena = group[0].meeting.node, device.joint_arena
-    while True:
-        space = ArenaSpace(arena.memory, Allocator(arena.memory.size), device.team)
-        try:
-            *operands, result = _stacks(node, edges[-1], space)
-            kernel = node.primitive.bind(operands, [result], space)
-            break
-        except ArenaFull as full:
-            arena.grow(full.needed_bytes)
-    for run, share in zip(group, shares, strict=True):
-        for at, rows in run.rows.items():
-            operands[at][share] = rows.reshape(-1, rows.shape[-1])
-    kernel(*operands, result)
-    return [result[share] for share in shares]
-
-
-def _stacks(node: Node, rows: int, space: ArenaSpace) -> list[Array]:
-    """The node's inputs and its result, each a constant or else room for so many rows."""
-    return [
-        value.constant.array
-        if value.constant
-        else space.scratch((rows, value.shape[-1]), value.dtype)
-        for value in node.inputs + node.outputs
-    ]
+def _gather(runs: Sequence[_Run], number: int) -> list[list[_Run]]:
+    """The runs that have so many meetings, by the weight of the next. The others finish."""
+    groups: dict[Hashable, list[_Run]] = defaultdict(list)
+    for run in runs:
+        if run.outcome is not None:
+            continue
+        if number < len(run.bound.meetings):
+            node = run.bound.meetings[number].node
+            groups[node.primitive, *[value.constant for value in node.inputs]].append(run)
+        else:
+            run.finish()
+    return list(groups.values())

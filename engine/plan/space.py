@@ -11,7 +11,7 @@ from simulator.ir.dtypes import Array, DType, Shape
 from simulator.ir.primitive import Kernel
 from simulator.ir.program import TensorType
 from simulator.ir.workspace import Heap
-from simulator.kernels.arena import Allocator
+from simulator.kernels.arena import Allocator, Arena, ArenaFull
 from simulator.kernels.team import Team
 
 SHARE_NANOSECONDS = 100_000  # less work than this does not repay waking a thread
@@ -53,3 +53,19 @@ class ArenaSpace(Heap):
             span = self._allocator.take(prod(shape) * type.dtype.itemsize)
             array = np.ndarray(shape, type.dtype, self._memory.data, span[0])
         return array if order is None else array.transpose(np.argsort(order)), span
+
+
+class GrowingSpace(ArenaSpace):
+    """An arena from its start. If that runs out, what was taken stays valid where it is."""
+
+    def __init__(self, arena: Arena, team: Team) -> None:
+        super().__init__(arena.memory, Allocator(arena.memory.size), team)
+        self._arena = arena
+
+    def scratch(self, shape: Shape, dtype: DType) -> Array:
+        try:
+            return super().scratch(shape, dtype)
+        except ArenaFull as full:
+            self._arena.grow(full.needed_bytes)
+            self._memory, self._allocator = self._arena.memory, Allocator(self._arena.memory.size)
+            return super().scratch(shape, dtype)
