@@ -24,6 +24,17 @@ from simulator.ir.workspace import Workspace
 # A joined run is the work, and the memory, of one request with about so many rows. Products are no
 # faster for having more.
 JOINED_ROWS = 384
+ROW_TRIPS = 5  # through memory, that joining adds for each row of a product: by measurement
+
+
+def gains_by_joining(bound: BoundProgram) -> bool:
+    """Joining spares a run the reading of the weights, but its own rows leave the cache."""
+    spared = added = 0
+    for meeting in bound.meetings:
+        depth, columns = meeting.node.inputs[0].shape[-1], meeting.node.outputs[0].shape[-1]
+        spared += depth * columns
+        added += ROW_TRIPS * row_count(meeting.node) * (depth + columns)
+    return spared > added
 
 
 class _Product:

@@ -17,7 +17,7 @@ from engine.frontend.segment import Form, Segment, trace_segment
 from engine.frontend.trace import Rules
 from engine.options import CompileOptions
 from engine.plan.bound import KernelFault
-from engine.plan.joined import JOINED_ROWS, run_joined
+from engine.plan.joined import JOINED_ROWS, gains_by_joining, run_joined
 from engine.runtime.executable import (
     Executable,
     RunResult,
@@ -117,10 +117,11 @@ class CompiledModel:
         for at, request in enumerate(requests):
             with suppress(Refusal):
                 state, executable = self._ready(*request)
-                if 0 < executable.joinable_rows <= room:
+                bound = executable.plan.bind()
+                if 0 < executable.joinable_rows <= room and gains_by_joining(bound):
                     room -= executable.joinable_rows
                     members[at] = executable
-                    plans.append((executable.plan.bind(), arrays_of(state)))
+                    plans.append((bound, arrays_of(state)))
         results: list[RunResult | None] = [None] * len(requests)
         for at, outputs in zip(members, run_joined(plans, self.device), strict=True):
             if not isinstance(outputs, KernelFault):

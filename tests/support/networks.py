@@ -64,6 +64,19 @@ def tokens(*lengths):
     return {"ids": np.random.default_rng(lengths).integers(0, VOCABULARY, mask.shape), "mask": mask}
 
 
+def quantised_layers(width=256):
+    """Two layers as onnxruntime quantises them: each request's range is found as it runs."""
+    weights, body = {"step": np.float32(0.002)}, ""
+    for n, (x, y) in enumerate([("x", "h"), ("h", "y")]):
+        weights[f"w{n}"] = (normal(width, width, seed=n) * 30).clip(-127, 127).astype(np.int8)
+        body += f"""q{n}, s{n}, z{n} = DynamicQuantizeLinear({x})
+            i{n} = MatMulInteger(q{n}, w{n}, z{n})  f{n} = Cast<to = 1>(i{n})
+            k{n} = Mul(s{n}, step)  p{n} = Mul(f{n}, k{n})  {y} = Add(p{n}, {x})
+        """
+    shape = f"float[B, S, {width}]"
+    return parse(f"({shape} x) => ({shape} y) {{ {body} }}", **weights)
+
+
 def cnn():
     """A ResNet's stem, one bottleneck block and its head, for any batch and image size."""
     shapes = {
