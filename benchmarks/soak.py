@@ -35,7 +35,7 @@ CLIENTS = 8
 MAX_GROWTH = 0.10
 LAYER = """(float[N, T, 512] x) => (float[N, T, 512] y) {
     h = MatMul(x, w)  t = Tanh(h)  y = Softmax<axis = -1>(t) }"""
-ACROSS_ROWS = "(float[N, 8] x) => (float[N, 8] y) { y = Softmax<axis = 0>(x) }"
+ACROSS_SAMPLES = "(float[N, 8] x) => (float[N, 8] y) { y = Softmax<axis = 0>(x) }"
 IMAGE = """(float[N, 3, H, W] x) => (float[N, 8, H, W] y) {
     c = Conv<pads = [1, 1, 1, 1]>(x, w)  y = Relu(c) }"""
 SCALE = "(float[N, 4] x) => (float[N, 4] y) { y = Mul(x, version) }"
@@ -46,9 +46,14 @@ def make_models(minilm):
     models = {
         "layer": (
             parse(LAYER, w=normal(512, 512) / 20),
-            [{"x": normal(n, t, 512, seed=s)} for n in (1, 3) for t in (1, 7, 40) for s in (0, 1)],
+            [
+                {"x": normal(n, t, 512, seed=s)}
+                for n in (1, 3)
+                for t in (1, 2, 7, 13, 40)
+                for s in (0, 1)
+            ],
         ),
-        "across": (parse(ACROSS_ROWS), [{"x": normal(n, 8)} for n in range(1, 9)]),
+        "across": (parse(ACROSS_SAMPLES), [{"x": normal(n, 8)} for n in range(1, 9)]),
         "image": (
             parse(IMAGE, w=normal(8, 3, 3, 3)),
             [{"x": normal(1, 3, n, n, seed=s)} for n in (8, 33, 96) for s in (0, 1)],
@@ -56,7 +61,7 @@ def make_models(minilm):
         "swapped": (scale_by(1), [{"x": normal(n, 4)} for n in (1, 2)]),
     }
     if minilm:
-        ids = [np.random.default_rng(n).integers(1000, 30_000, (1, n)) for n in (8, 16, 31, 64)]
+        ids = [np.random.default_rng(n).integers(1000, 30_000, (1, n)) for n in range(5, 70, 4)]
         texts = [{"input_ids": x, "attention_mask": x // x, "token_type_ids": 0 * x} for x in ids]
         models["minilm"] = (onnx.load(minilm), texts)
     return models

@@ -1,12 +1,15 @@
 """Concurrent callers of a real server get the answers that they would get alone."""
 
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
+from huggingface_hub import hf_hub_download
 
 from tests.support.models import assert_close, normal, oracle, parse
-from tests.support.server import Server, arrays
+from tests.support.networks import tokens, transformer
+from tests.support.server import Server, arrays, refused
 from tests.support.workloads import DOUBLE, stopped, wait_for_busy, wait_for_queue
 
 CALLERS = 9
@@ -52,3 +55,36 @@ def test_each_caller_of_a_batch_gets_the_outputs_that_it_asked_for(server):
     responses = at_once(server, "double", requests)
     assert [list(arrays(response)) for response in responses] == [[name] for name in wanted]
     assert responses[-1].json()["parameters"]["batch_size"] == 2
+
+
+def check_each_gets_its_solo_answer(server, name, requests, output, tolerance):
+    """Twice: all at once behind a stopped worker, and then as callers who keep coming."""
+    alone = [server.post(name, inputs) for inputs in requests]
+    assert sorted({response.status_code for response in alone}) == [200, 400]
+    together = at_once(server, name, [{"inputs": inputs} for inputs in requests])
+    with ThreadPoolExecutor(8) as threads:
+        together += threads.map(lambda inputs: server.post(name, inputs), requests * 3)
+    for solo, response in zip(alone * 4, together, strict=True):
+        if solo.is_success:
+            assert_close(arrays(response)[output], arrays(solo)[output], tolerance)
+            ours, solos = (r.json()["parameters"] for r in (response, solo))
+            assert ours["batch_size"] > 1 or ours["ipu_cycles"] == solos["ipu_cycles"]
+        else:
+            assert refused(response) == refused(solo)
+
+
+def test_callers_of_every_length_get_their_solo_answers(server):
+    server.put("encoder", transformer())
+    requests = [tokens(length) for length in (4, 9, 1, 6, 4, 3, 12, 7, 2, 5)]
+    requests[3]["ids"][0, 0] = 999
+    check_each_gets_its_solo_answer(server, "encoder", requests, "y", 1e-5)
+
+
+@pytest.mark.models
+def test_callers_of_the_published_8_bit_minilm_get_their_solo_answers(server):
+    path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
+    server.put("minilm8", Path(path).read_bytes())
+    ids = [np.random.default_rng(n).integers(1000, 30_000, (1, n)) for n in (*range(5, 20), 7)]
+    ids[4][0, 1] = 99_999
+    requests = [{"input_ids": x, "attention_mask": x // x, "token_type_ids": 0 * x} for x in ids]
+    check_each_gets_its_solo_answer(server, "minilm8", requests, "last_hidden_state", 1e-6)
