@@ -6,6 +6,7 @@ from engine.passes.fuse import fuse_maps
 from engine.passes.pipeline import Pass
 from engine.plan.halves import widen_halves
 from engine.plan.integers import widen_integers
+from engine.plan.narrow import narrow_to_what_is_read
 from engine.plan.padding import fold_padding
 from engine.plan.projections import merge_projections
 from engine.plan.rectifiers import respell_rectifiers
@@ -15,6 +16,7 @@ from engine.plan.weights import fold_weights, lay_out_weights, use_winograd
 from simulator.ir.program import Program
 
 PLAN_PASSES: tuple[Pass, ...] = (
+    narrow_to_what_is_read,
     fold_weights,
     merge_projections,
     split_epilogues,
