@@ -64,12 +64,24 @@ class Value:
         return prod(self.shape) * self.dtype.itemsize
 
 
+class Hints(NamedTuple):
+    """What a model asks of the chip for one of its nodes. None leaves it to the compiler."""
+
+    ipu: int | None = None
+    memory_proportion: float | None = None
+    half_partials: bool | None = None
+
+
+NO_HINTS = Hints()
+
+
 class Origin(NamedTuple):
     """A node of the user's model."""
 
     name: str
     operator: str
     built_at: str = ""  # the file and line that made it, where the model records that
+    hints: Hints = NO_HINTS
 
     def __str__(self) -> str:
         built = f", built at {self.built_at}" if self.built_at else ""
@@ -83,6 +95,16 @@ class Node:
     outputs: tuple[Value, ...]
     origins: tuple[Origin, ...] = ()
     mark: Mark = None
+
+    @property
+    def hints(self) -> Hints:
+        """Those of the first node that it came from, which in a fused product is the product."""
+        return self.origins[0].hints if self.origins else NO_HINTS
+
+    @property
+    def ipu(self) -> int | None:
+        """Where the model places it. A pass may put a view from elsewhere among its origins."""
+        return self.origins[-1].hints.ipu if self.origins else None
 
     def reading(self, renamed: Mapping[Value, Value]) -> Node:
         """This node, with some inputs swapped for others of the same type."""
