@@ -12,7 +12,7 @@ def merge_duplicates(program: Program) -> Program:
     nodes = []
     for original in program.nodes:
         node = original.reading(renamed)
-        twin = first.setdefault((node.primitive, node.inputs, node.mark), node)
+        twin = first.setdefault((node.primitive, node.inputs, node.mark, node.ipu), node)
         if twin is node or not node.primitive.repeatable:
             nodes.append(node)
         else:

@@ -23,13 +23,14 @@ class _Group:
     members: list[int]  # positions in the program
     shape: Shape
     mark: Mark
+    ipu: int | None
     by_rows: bool = False
     is_open: bool = True
 
-    def admits(self, shape: Shape, mark: Mark) -> bool:
+    def admits(self, shape: Shape, node: Node) -> bool:
         """A smaller map would be computed once for every element that it is broadcast to."""
         suits = shape == self.shape or (self.by_rows and shape == (*self.shape[:-1], 1))
-        return self.is_open and suits and mark == self.mark
+        return self.is_open and suits and node.mark == self.mark and node.ipu == self.ipu
 
 
 def fuse_maps(program: Program) -> Program:
@@ -37,10 +38,12 @@ def fuse_maps(program: Program) -> Program:
     outside_reads = set(program.outputs)
     for node in program.nodes:
         group = group_of.get(node.outputs[0]) if node.outputs else None
-        outside_reads.update([value for value in node.inputs if group_of.get(value) is not group])
+        for value in node.inputs:
+            if group_of.get(value) is not group:
+                outside_reads.add(value)
     nodes = []
     for at, node in enumerate(program.nodes):
-        if not isinstance(node.primitive, Map):
+        if type(node.primitive) is not Map:
             nodes.append(node)
         elif at == (own := group_of[node.outputs[0]]).members[-1]:
             members = [program.nodes[member] for member in sorted(own.members)]
@@ -54,11 +57,12 @@ def _find_groups(nodes: Sequence[Node]) -> dict[Value, _Group]:
     for at, node in enumerate(nodes):
         sources = [group_of[value] for value in node.inputs if value in group_of]
         group = None
-        if isinstance(node.primitive, Map):
+        if type(node.primitive) is Map:
             shape = broadcast_shape(*[value.shape for value in node.inputs])
-            willing = [source for source in sources if source.admits(shape, node.mark)]
+            willing = [source for source in sources if source.admits(shape, node)]
             # The largest absorbs the others, which keeps a long chain linear.
-            group = max(willing, key=_member_count) if willing else _Group([], shape, node.mark)
+            group = max(willing, key=_member_count, default=None)
+            group = group or _Group([], shape, node.mark, node.ipu)
             joining = [at]
             for other in dict.fromkeys(willing):
                 if other is not group and other.shape == group.shape:

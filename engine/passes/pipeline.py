@@ -46,7 +46,7 @@ def run_passes(program: Program, passes: Sequence[Pass]) -> tuple[Program, list[
 
 def everywhere(transform: Pass, program: Program) -> Program:
     """Apply a pass to the bodies of branches and loops, innermost first, and then to the rest."""
-    if any(node.primitive.bodies for node in program.nodes):
+    if program.bodies:
         nodes = []
         for node in program.nodes:
             bodies = [everywhere(transform, body) for body in node.primitive.bodies]

@@ -1,6 +1,7 @@
 """Applies local rules to a program, in one sweep from its inputs to its outputs."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 
 from simulator.ir.primitive import Primitive
 from simulator.ir.program import Node, Origin, Program, Value
@@ -11,13 +12,17 @@ class Sweep:
 
     def __init__(self, program: Program) -> None:
         self.producers: dict[Value, Node] = {}
-        self.read_counts = dict(program.read_counts)
+        self._program = program
+
+    @cached_property
+    def read_counts(self) -> dict[Value, int]:
+        return dict(self._program.read_counts)
 
     def sole_source(self, value: Value, reader: Node) -> Node | None:
-        """The node that makes `value`, if only `reader` needs it and no mark stands between."""
+        """The maker of `value`, if only `reader` needs it and both are marked and placed alike."""
         source = self.producers.get(value)
         if source and source.mark == reader.mark and self.read_counts.get(value, 1) == 1:
-            return source
+            return source if source.ipu == reader.ipu else None
         return None
 
     def hand_readers_over(self, dropped: Node, heir: Value) -> None:
@@ -35,23 +40,29 @@ Rule = Callable[[Node, Sweep], Value | list[Node] | None]
 
 def rewrite(program: Program, rules: Mapping[type[Primitive], Rule]) -> Program:
     """`rules` has a rule for each class of primitive that it is interested in."""
+    if program.kinds.isdisjoint(rules):
+        return program
     sweep = Sweep(program)
     renamed: dict[Value, Value] = {}
     nodes: list[Node] = []
-    changed = False
-    for original in program.nodes:
-        node = original.reading(renamed)
+    producers, changed = sweep.producers, False
+    for node in program.nodes:
+        if renamed:
+            node = node.reading(renamed)
         rule = rules.get(type(node.primitive))
         result = rule(node, sweep) if rule else None
-        changed |= result is not None
+        if result is None:
+            nodes.append(node)
+            for value in node.outputs:
+                producers[value] = node
+            continue
+        changed = True
         if isinstance(result, Value):
             renamed[node.outputs[0]] = result
             sweep.hand_readers_over(node, result)
-            continue
-        for made in [node] if result is None else result:
-            nodes.append(made)
-            for value in made.outputs:
-                sweep.producers[value] = made
+        else:
+            nodes += result
+            producers.update({value: made for made in result for value in made.outputs})
     if not changed:
         return program
     outputs = tuple(renamed.get(value, value) for value in program.outputs)

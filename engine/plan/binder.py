@@ -8,6 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from engine.plan.bound import BoundProgram, Meeting, Step
+from engine.plan.kernels import KernelShelf
 from engine.plan.meetings import is_joinable
 from engine.plan.space import ArenaSpace, Span
 from simulator.ir.dtypes import Array
@@ -34,12 +35,34 @@ class Lasting(Protocol):
     def tuned(self, program: Program) -> Program: ...
 
 
-class Binder(ArenaSpace):
+class _BodySpace(ArenaSpace):
+    """Binds the bodies of branches and loops in the memory that is free at their step."""
+
+    def __init__(self, memory: Array, allocator: Allocator, team: Team, plan: Lasting) -> None:
+        super().__init__(memory, allocator, team)
+        self._plan = plan
+
+    def routine(self, body: Program) -> Routine:
+        # A body leaves nothing in the arena, so scratch that must outlast a call is taken first.
+        bodies_run = self._plan.bodies_run
+        bound = Binder(self._memory, self._allocator, self._team, self._plan).bind(body)
+
+        def counted(inputs: Sequence[Array]) -> list[Array]:
+            bodies_run[body] += 1
+            return bound(inputs)
+
+        return counted
+
+
+class Binder:
     """Binds one program in a single sweep. Memory is taken when a value is made, and given back
     after the last reader of its last view."""
 
     def __init__(self, memory: Array, allocator: Allocator, team: Team, plan: Lasting) -> None:
-        super().__init__(memory, allocator, team)
+        self._memory = memory
+        self._allocator = allocator
+        self._space = _BodySpace(memory, allocator, team, plan)
+        self._shelf = KernelShelf(self._space)
         self._plan = plan
         self._arrays: dict[Value, Array] = {}
         self._buffers: dict[Value, _Buffer] = {}
@@ -54,8 +77,9 @@ class Binder(ArenaSpace):
         }
         for value in program.inputs:
             self._stand_in(value)
+        last_reads = program.last_reads
         for at, node in enumerate(program.nodes):
-            dying = {v for v in node.inputs + node.outputs if program.last_reads.get(v, at) == at}
+            dying = [v for v in node.inputs + node.outputs if last_reads.get(v, at) == at]
             if isinstance(node.primitive, View):
                 self._view(node, node.primitive)
             else:
@@ -69,17 +93,6 @@ class Binder(ArenaSpace):
             wanted.update(meeting.node.inputs + meeting.node.outputs)
         self._bound.arrays = {value: self._arrays[value] for value in wanted - self._late}
         return self._bound
-
-    def routine(self, body: Program) -> Routine:
-        # A body leaves nothing in the arena, so scratch that must outlast a call is taken first.
-        bodies_run = self._plan.bodies_run
-        bound = Binder(self._memory, self._allocator, self._team, self._plan).bind(body)
-
-        def counted(inputs: Sequence[Array]) -> list[Array]:
-            bodies_run[body] += 1
-            return bound(inputs)
-
-        return counted
 
     def _meet(self, node: Node, dying: Collection[Value]) -> None:
         live = {value: buffer for value, buffer in self._buffers.items() if value not in dying}
@@ -98,22 +111,22 @@ class Binder(ArenaSpace):
             elif at in reusable:
                 self._hold(value, self._arrays[reusable[at]], self._buffers[reusable[at]])
             else:
-                array, span = self._allocate(value.type, order)
+                array, span = self._space.allocate(value.type, order)
                 self._hold(value, array, _Buffer(span))
         if any(value.size for value in node.outputs):
             outputs, operands = [self._arrays[v] for v in node.outputs], node.inputs + node.outputs
-            kernel = node.primitive.bind(inputs, outputs, self)
+            kernel = self._shelf.kernel(node.primitive, inputs, outputs)
             if self._late.isdisjoint(operands):
                 kernel, operands = settled(kernel, inputs + outputs), ()
             self._bound.steps.append(Step(kernel, operands, node))
-        while self._scratch:
-            self._allocator.give_back(self._scratch.pop())
 
     def _reusable(
         self, node: Node, dying: Collection[Value], order: Sequence[int] | None
     ) -> dict[int, Value]:
         """For each output that can have one, an input whose memory it takes over."""
         found: dict[int, Value] = {}
+        if self._buffers.keys().isdisjoint(dying):
+            return found
         for read, written in node.primitive.overwrites(node):
             x = node.inputs[read]
             if (

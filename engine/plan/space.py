@@ -28,9 +28,19 @@ class ArenaSpace(Heap):
         self._scratch: list[Span] = []
 
     def scratch(self, shape: Shape, dtype: DType) -> Array:
-        array, span = self._allocate(TensorType(shape, dtype))
+        array, span = self.allocate(TensorType(shape, dtype))
         self._scratch.append(span)
         return array
+
+    def release_scratch(self) -> list[Span]:
+        """Give back the scratch of the kernel that was just bound, and say where it lies."""
+        spans, self._scratch = self._scratch, []
+        for span in reversed(spans):
+            self._allocator.give_back(span)
+        return spans
+
+    def is_free(self, span: Span) -> bool:
+        return self._allocator.is_free(span)
 
     def threads_for(self, nanoseconds: float) -> int:
         return max(1, min(self._threads, int(nanoseconds // SHARE_NANOSECONDS)))
@@ -45,7 +55,7 @@ class ArenaSpace(Heap):
         self._threads = self._team.size
         return partial(self._team.run, kernels)
 
-    def _allocate(self, type: TensorType, order: Sequence[int] | None = None) -> tuple[Array, Span]:
+    def allocate(self, type: TensorType, order: Sequence[int] | None = None) -> tuple[Array, Span]:
         shape = type.shape if order is None else tuple(type.shape[axis] for axis in order)
         if type.dtype.hasobject:  # strings are Python objects, which raw memory cannot hold
             span, array = self._allocator.take(0), np.empty(shape, type.dtype)

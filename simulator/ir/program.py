@@ -6,9 +6,11 @@ which shares the nodes that did not change.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from math import prod
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -88,8 +90,10 @@ class Origin(NamedTuple):
         return f"node {self.name!r} ({self.operator}{built})"
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class Node:
+    """Never changed. It is not frozen only because that makes one four times as slow to build."""
+
     primitive: Primitive
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
@@ -135,11 +139,17 @@ class Program:
     @cached_property
     def read_counts(self) -> Mapping[Value, int]:
         """How many nodes read each value. Being an output counts as one more."""
-        counts = dict.fromkeys(self.outputs, 1)
-        for node in self.nodes:
-            for value in set(node.inputs):
-                counts[value] = counts.get(value, 0) + 1
-        return counts
+        readers = [set(node.inputs) for node in self.nodes]
+        return Counter(chain(set(self.outputs), *readers))
+
+    @cached_property
+    def kinds(self) -> frozenset[type[Primitive]]:
+        return frozenset([type(node.primitive) for node in self.nodes])
+
+    @cached_property
+    def bodies(self) -> list[Program]:
+        """Those of its own branches and loops."""
+        return [body for node in self.nodes for body in node.primitive.bodies]
 
     @property
     def constants(self) -> list[Value]:
@@ -148,9 +158,8 @@ class Program:
     def nested(self) -> Iterator[Program]:
         """This program, and the bodies of its branches and loops at any depth."""
         yield self
-        for node in self.nodes:
-            for body in node.primitive.bodies:
-                yield from body.nested()
+        for body in self.bodies:
+            yield from body.nested()
 
     def inputs_reaching(self, node: Node) -> list[Value]:
         """The inputs that a node's operands are computed from."""

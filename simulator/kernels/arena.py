@@ -79,6 +79,11 @@ class Allocator:
         else:
             self._open(start, stop)
 
+    def is_free(self, span: tuple[int, int]) -> bool:
+        first, last = span
+        gaps = self._gaps
+        return first >= self._end or any(at <= first and last <= at + size for size, at in gaps)
+
     def _open(self, start: int, stop: int) -> None:
         if start < stop:
             insort(self._gaps, (stop - start, start))
