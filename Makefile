@@ -29,6 +29,7 @@ test-cluster: .venv/ray.stamp
 # Against onnxruntime, then against Triton. docs/performance.md says what the two folders hold.
 benchmark: .venv/dev.stamp
 	$(BIN)/python -m benchmarks.engine "$(MODELS)"
+	$(BIN)/python -m benchmarks.shapes "$(MODELS)"
 	$(BIN)/python -m benchmarks.serving "$(MODELS)" --triton "$(TRITON)"
 
 check: .venv/dev.stamp

@@ -3,7 +3,7 @@
     python -m benchmarks.engine FOLDER [ROW...] [--seconds 1.5]
 
 FOLDER is laid out as for benchmarks.zoo. A ROW is the name of one of its models, or one of
-add_mul_add, threads and shapes; the last two need `minilm`, and threads `resnet50` too.
+add_mul_add and threads; the last needs `minilm` and `resnet50`.
 
 The two run in turns, and the ratio is of their medians. "BLAS" is the share of our time that is
 spent inside np.matmul. It exits with 1 if any outputs disagree; a missed target is only printed.
@@ -15,26 +15,22 @@ import sys
 import tempfile
 import time
 from functools import partial
-from itertools import product
 from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
 import onnx
 import onnxruntime
-from tritonclient import http
 
-from app.pool.system import resident_bytes
-from benchmarks.zoo import error_of, infer, peer_session, read_case, standard_for, upload
+from benchmarks.zoo import error_of, peer_session, read_case, standard_for
 from engine import CompileOptions, InferenceSession
 from simulator import Device
 from simulator.kernels.blas import kernel_name
 from tests.support.models import normal, parse
-from tests.support.server import Server
 
 MINILM_TARGETS = {(1, 16): 1.0, (1, 128): 1.1, (8, 128): 1.1}
 RESNET_TARGET, ADD_MUL_ADD_TARGET, NETWORK_TARGET, OTHER_TARGET = 1.3, 0.8, 1.5, 3.0
-THREADS_TARGET, NEW_SHAPE_TARGET_MS = 1.5, 50
+THREADS_TARGET = 1.5
 NETWORK = re.compile("Conv|Softmax|Attention")
 NOT_A_PLAIN_NETWORK = re.compile("ai.onnx.ml|Loop|LSTM|GRU|NonZero")
 LEAST_ROUNDS = 3
@@ -156,31 +152,6 @@ def time_threads(folder, inputs, seconds):
     )
 
 
-def serve_new_shapes(folder):
-    """Through a real server, because the limits are a worker's."""
-    shapes = np.random.default_rng(0).permutation(list(product((1, 2), range(8, 108))))
-    with tempfile.TemporaryDirectory() as repository, Server(repository) as server:
-        upload(server, folder)
-        client, extra = http.InferenceServerClient(server.address), []
-        for shape in shapes:
-            request = partial(infer, client, tokens(folder, tuple(shape)))
-            extra.append(milliseconds(request) - milliseconds(request))
-        client.close()
-        [device] = server.get("/v2/devices")["devices"]
-        resident_mb = resident_bytes(device["pid"]) / 1e6
-    p50, p99 = np.percentile(extra[1:], [50, 99])  # the very first also prepares the weights
-    print(
-        f"A new shape of {folder.name}: {p50:.0f} ms more than a warm one, p99 {p99:.0f} ms "
-        f"(at most {NEW_SHAPE_TARGET_MS}): {verdict(p50 <= NEW_SHAPE_TARGET_MS)}"
-    )
-    limit_mb = 150 + 1.5 * (folder / "model.onnx").stat().st_size / 1e6
-    print(
-        f"The worker after {len(shapes)} shapes: {resident_mb:.0f} MB resident "
-        f"(at most {limit_mb:.0f}, with nothing allowed for the arena): "
-        f"{verdict(resident_mb <= limit_mb)}"
-    )
-
-
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -192,8 +163,8 @@ def main():
     folder, seconds = arguments.folder, arguments.seconds
     models = sorted(path.parent.name for path in folder.glob("*/model.onnx"))
     known = [*models, "add_mul_add"]
-    if "minilm" in models:
-        known += ["threads"] * ("resnet50" in models) + ["shapes"]
+    if {"minilm", "resnet50"} <= set(models):
+        known.append("threads")
     rows = arguments.rows or known
     if unknown := set(rows) - set(known):
         parser.error(f"{folder} gives no row {', '.join(sorted(unknown))}; try {', '.join(known)}")
@@ -208,8 +179,6 @@ def main():
     if "threads" in rows:
         time_threads(folder / "resnet50", read_case(folder / "resnet50/case_0.npz")[0], seconds)
         time_threads(folder / "minilm", tokens(folder / "minilm", (8, 128)), seconds)
-    if "shapes" in rows:
-        serve_new_shapes(folder / "minilm")
     return 0 if all(agreed) else 1
 
 
