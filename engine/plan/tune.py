@@ -7,6 +7,7 @@ from engine.passes.pipeline import Pass
 from engine.plan.halves import widen_halves
 from engine.plan.integers import widen_integers
 from engine.plan.narrow import narrow_to_what_is_read
+from engine.plan.operands import move_scales, share_heads
 from engine.plan.padding import fold_padding
 from engine.plan.projections import merge_projections
 from engine.plan.rectifiers import respell_rectifiers
@@ -20,6 +21,8 @@ PLAN_PASSES: tuple[Pass, ...] = (
     fold_weights,
     merge_projections,
     split_epilogues,
+    move_scales,
+    share_heads,
     fold_padding,
     map_row_reductions,
     fuse_maps,
