@@ -10,6 +10,7 @@ import numpy as np
 from engine.plan.bound import BoundProgram, Meeting, Step
 from engine.plan.kernels import KernelShelf
 from engine.plan.meetings import is_joinable
+from engine.plan.sharing import Shared, written_in_place
 from engine.plan.space import ArenaSpace, Span
 from simulator.ir.dtypes import Array
 from simulator.ir.program import Node, Program, Value
@@ -45,7 +46,7 @@ class _BodySpace(ArenaSpace):
     def routine(self, body: Program) -> Routine:
         # A body leaves nothing in the arena, so scratch that must outlast a call is taken first.
         bodies_run = self._plan.bodies_run
-        bound = Binder(self._memory, self._allocator, self._team, self._plan).bind(body)
+        bound = Binder(self._memory, self._allocator, self._team, self._plan).bind(body, {})
 
         def counted(inputs: Sequence[Array]) -> list[Array]:
             bodies_run[body] += 1
@@ -68,9 +69,9 @@ class Binder:
         self._buffers: dict[Value, _Buffer] = {}
         self._late: set[Value] = set()  # their arrays here only show the shape and strides
 
-    def bind(self, program: Program) -> BoundProgram:
+    def bind(self, program: Program, shared: Shared) -> BoundProgram:
         program = self._plan.tuned(program)
-        self._bound = BoundProgram(program)
+        self._bound = BoundProgram(program, written_in_place(program, shared))
         self._outputs = set(program.outputs)
         self._arrays = {
             value: value.constant.array for value in program.constants if value.constant
@@ -105,7 +106,9 @@ class Binder:
         order = node.primitive.memory_order(node, inputs)
         reusable = self._reusable(node, dying, order)
         for at, value in enumerate(node.outputs):
-            if order is None and value in self._outputs:
+            if value in self._bound.in_place:
+                self._stand_in(value)
+            elif order is None and value in self._outputs:
                 self._stand_in(value)
                 self._bound.fresh.append(value)
             elif at in reusable:

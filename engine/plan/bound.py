@@ -41,6 +41,7 @@ class BoundProgram:
     """Ready to run. The inputs and outputs stay outside the arena, so that neither is copied."""
 
     program: Program
+    in_place: dict[Value, Value]  # outputs, and the inputs that they are written over
     arrays: Arrays = field(default_factory=dict)  # constants, and views of the arena
     fresh: list[Value] = field(default_factory=list)  # outputs, allocated for each run
     late_views: list[tuple[Callable[[Array], Array], Value, Value]] = field(default_factory=list)
@@ -60,6 +61,8 @@ class BoundProgram:
             arrays[value] = array if is_dense else array.copy()
         for value in self.fresh:
             arrays[value] = np.empty(value.shape, value.dtype)
+        for output, given in self.in_place.items():
+            arrays[output] = arrays[given]
         for view, source, result in self.late_views:
             arrays[result] = view(arrays[source])
         return arrays
@@ -74,7 +77,7 @@ class BoundProgram:
 
     def end(self, arrays: Arrays) -> list[Array]:
         """Outputs that are the caller's, each an array of its own."""
-        unclaimed = {value: arrays[value] for value in self.fresh}
+        unclaimed = {value: arrays[value] for value in (*self.fresh, *self.in_place)}
         return [
             unclaimed.pop(value) if value in unclaimed else arrays[value].copy()
             for value in self.program.outputs

@@ -8,6 +8,7 @@ from engine.passes.pipeline import Pass
 from engine.plan.binder import Binder
 from engine.plan.bound import BoundProgram
 from engine.plan.meetings import joinable_rows
+from engine.plan.sharing import Shared
 from engine.plan.tune import PLAN_PASSES, tune
 from simulator.device import Device
 from simulator.ir.dtypes import Array
@@ -19,9 +20,14 @@ class Plan:
     """Bound when first needed, and again if the arena has moved. Use it in a device's turn."""
 
     def __init__(
-        self, program: Program, device: Device, passes: Sequence[Pass] = PLAN_PASSES
+        self,
+        program: Program,
+        device: Device,
+        passes: Sequence[Pass] = PLAN_PASSES,
+        shared: Shared | None = None,
     ) -> None:
         self._passes = passes
+        self._shared = shared or {}
         self.program = program
         self.device = device
         self.bodies_run: Counter[Program] = Counter()  # in the latest run
@@ -48,7 +54,7 @@ class Plan:
         while self._bound is None:
             try:
                 binder = Binder(arena.memory, Allocator(arena.memory.size), self.device.team, self)
-                self._bound = binder.bind(self.program)
+                self._bound = binder.bind(self.program, self._shared)
                 arena.tenants.add(self)
             except ArenaFull as full:
                 arena.grow(full.needed_bytes)

@@ -21,6 +21,7 @@ from engine.plan.joined import JOINED_ROWS, gains_by_joining, run_joined
 from engine.runtime.executable import (
     Executable,
     RunResult,
+    SharedNames,
     State,
     Wanted,
     arrays_of,
@@ -55,11 +56,19 @@ class Overflow(DoesNotFit):
 
 
 class CompiledModel:
-    def __init__(self, model: Model, device: Device, options: CompileOptions) -> None:
+    def __init__(
+        self,
+        model: Model,
+        device: Device,
+        options: CompileOptions,
+        shared: SharedNames | None = None,
+    ) -> None:
+        """An output that is `shared` may come back as the very array of its input, overwritten."""
         self.model = model
         self.device = device
         self.options = options
         self.meter = Meter()
+        self._shared = shared
         self._whole = Part.whole(model.graph)
         self._marks = marks_for(model, options.recompute)
         self._recordings = Cache[Any](RECORDINGS)
@@ -157,7 +166,7 @@ class CompiledModel:
         def compile() -> Executable:
             with self.meter.compiling():
                 segment = self._trace_first(forms, False)
-                return Executable(segment, self.device, self.options, wanted)
+                return Executable(segment, self.device, self.options, wanted, self._shared)
 
         return self._cached(self._first_segments, (wanted, *forms.items()), compile)
 

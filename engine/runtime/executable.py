@@ -22,6 +22,7 @@ from simulator.ir.program import Program, TensorType
 Data: TypeAlias = "Array | Constant | list[Any] | None"
 State: TypeAlias = "dict[Symbol, Data]"
 Wanted: TypeAlias = frozenset[str] | None  # of the outputs. None is all.
+SharedNames: TypeAlias = Mapping[str, str]  # for some outputs, an input that each may overwrite
 
 # What an executable holds of the host's memory, by measurement.
 EMPTY_BYTES, BYTES_PER_NODE = 6000, 2500
@@ -36,7 +37,12 @@ class RunResult(NamedTuple):
 
 class Executable:
     def __init__(
-        self, segment: Segment, device: Device, options: CompileOptions, wanted: Wanted = None
+        self,
+        segment: Segment,
+        device: Device,
+        options: CompileOptions,
+        wanted: Wanted = None,
+        shared: SharedNames | None = None,
     ) -> None:
         self.compiled = compile_program(segment.program, device.target, options)
         self.segment = replace(segment, program=self.compiled.program)
@@ -51,7 +57,13 @@ class Executable:
             self.output_names = [name for name in by_name if name in wanted]
             outputs = tuple(by_name[name] for name in self.output_names)
             program = drop_dead_code(Program(program.inputs, program.nodes, outputs))
-        self.plan = Plan(program, device, plan_passes(optimize=options.optimize))
+        positions = {value.name: at for at, value in enumerate(program.inputs)}
+        outputs_over = {
+            at: positions[shared[name]]
+            for at, name in enumerate(self.output_names)
+            if shared and name in shared
+        }
+        self.plan = Plan(program, device, plan_passes(optimize=options.optimize), outputs_over)
 
     @property
     def joinable_rows(self) -> float:
