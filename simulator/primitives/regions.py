@@ -40,7 +40,7 @@ class RegionPool(Primitive):
         return [TensorType((images.size, x.shape[1], *self.bins), x.dtype)]
 
     def compute(self, inputs: Sequence[Array]) -> list[Array]:
-        x, regions, images = inputs[0], inputs[1], inputs[2].ravel()
+        x, regions, images = inputs[0], inputs[1], inputs[2].ravel().astype(int)
         check_indices(images, len(x))
         if not (farthest := abs(regions).max(initial=0)) <= LARGEST_REGION:
             raise DeviceError(
