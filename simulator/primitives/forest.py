@@ -20,6 +20,7 @@ from simulator.ir.samples import Labels, reduced
 from simulator.ir.work import HostWork, Work
 from simulator.primitives.reduce import UFUNCS, Combiner
 
+MAX_FEATURES = 1 << 31
 WALKS_AT_ONCE = 32 << 10  # their positions stay in cache
 LEVELS_BETWEEN_SWEEPS = 3  # a sweep drops the walks that have reached a leaf
 FEW_WALKS, DEEP = 512, 16  # so few do not repay a sweep until they are so deep
@@ -49,8 +50,10 @@ class Forest:
         tests, features, thresholds, if_true, if_false, nan_is_true, _ = branches
         leaves = tests == Test.LEAF
         self.width = int(features[~leaves].max(initial=0)) + 1
-        if features[~leaves].min(initial=0) < 0:
-            raise DeviceError(f"a tree tests feature {features.min()}; features count from 0")
+        if (stray := features[~leaves & ((features < 0) | (features >= MAX_FEATURES))]).size:
+            raise DeviceError(
+                f"a tree tests feature {stray[0]}, not one of 0 to {MAX_FEATURES - 1}"
+            )
 
         ordered = tests < Test.EQ
         true_above = np.isin(tests, [Test.GTE, Test.GT])

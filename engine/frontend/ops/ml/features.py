@@ -1,14 +1,22 @@
 """Scalers, imputers and encoders."""
 
-from math import isnan, prod
+from math import inf, isnan, prod
 
 import numpy as np
 
 from engine.frontend.attributes import once_per_node
-from engine.frontend.ops.ml.scores import Floats, Ints, Strings, as_rows, listed, ml_operator
+from engine.frontend.ops.ml.scores import (
+    Floats,
+    Ints,
+    Strings,
+    as_rows,
+    check_lengths,
+    listed,
+    ml_operator,
+)
 from engine.frontend.ops.normalization import divided_unless_zero, lp_normalization
-from engine.frontend.ops.pad import pad
-from engine.frontend.registry import chosen
+from engine.frontend.ops.pad import pad_by_attribute
+from engine.frontend.registry import check_positive, chosen
 from engine.frontend.tensor import Tensor, apply, concatenate, emit, iota
 from simulator.expr import operations as ops
 from simulator.ir.dtypes import FLOAT32, INT64, STRING, Array, is_float
@@ -27,7 +35,9 @@ def normalizer(x: Tensor, *, norm: str = "MAX") -> Tensor:
     x = x.astype(FLOAT32)
     if p := chosen("norm", norm, {"MAX": 0, "L1": 1, "L2": 2}):
         return lp_normalization(x, p=p)
-    return divided_unless_zero(x, x.reduce("max", [-1]))
+    return divided_unless_zero(
+        x, apply(ops.fmax, x, -inf).reduce("max", [-1])
+    )  # NaN is passed over
 
 
 @ml_operator("Binarizer")
@@ -46,7 +56,11 @@ def imputer(
 ) -> Tensor:
     replaced = replaced_value_float if is_float(x.dtype) else replaced_value_int64
     missing = apply(ops.is_nan, x) if isnan(replaced) else apply(ops.equal, x, replaced)
-    return apply(ops.select, x.like(imputed_value_floats or imputed_value_int64s), x, missing)
+    values = x.trace.constant(listed(ints=imputed_value_int64s, floats=imputed_value_floats))
+    check_positive(imputed_values=values.size)
+    if values.shape != x.shape[-1:]:  # the first then serves every feature
+        values = values.slice(0, 0, 1).reshape(())
+    return apply(ops.select, values.astype(x.dtype), x, missing)
 
 
 @ml_operator("ArrayFeatureExtractor")
@@ -56,10 +70,13 @@ def feature_extractor(x: Tensor, indices: Tensor) -> Tensor:
 
 @ml_operator("FeatureVectorizer")
 def feature_vectorizer(*inputs: Tensor, inputdimensions: Ints) -> Tensor:
+    if not inputs or None in inputs:
+        raise DeviceError("it needs one input or more, with none left out")
+    check_lengths(len(inputs), "input", inputdimensions=inputdimensions)
     parts = []
     for x, width in zip(map(as_rows, inputs), inputdimensions, strict=True):
         x = x.reshape((x.shape[0], prod(x.shape[1:])))
-        parts.append(pad(x, np.array([0, 0, 0, width - x.shape[1]])))
+        parts.append(pad_by_attribute(x, pads=(0, 0, 0, width - x.shape[1])))
     return concatenate(parts, 1)
 
 
@@ -75,7 +92,7 @@ class _Index:
         found = self.keys[at]
         known = (found == x) | ((found != found) & (x != x))  # NaN can be a key
         if self.strict and not np.all(known):
-            raise ValueError(f"{np.extract(~known, x).tolist()[0]!r} is not among the categories")
+            raise DeviceError(f"{np.extract(~known, x).tolist()[0]!r} is not among the categories")
         return np.where(known, self.order[at], -1)
 
 
@@ -154,5 +171,11 @@ def label_encoder(
         keys = listed(keys_strings, keys_int64s, keys_floats)
     if values is None:
         values = listed(values_strings, values_int64s, values_floats)
+    keys, values = keys.ravel()[::-1], values.ravel()[::-1]  # here the first of two keys counts
+    if default_tensor is not None and (default_tensor.size, default_tensor.dtype) != (
+        1,
+        values.dtype,
+    ):
+        raise DeviceError(f"default_tensor must be one {values.dtype}, as the values are")
     default = {"O": default_string, "f": default_float}.get(values.dtype.kind, default_int64)
     return _translated(x, keys, values, default if default_tensor is None else default_tensor)

@@ -11,8 +11,10 @@ from engine.frontend.ops.ml.scores import (
     Floats,
     Ints,
     Strings,
-    as_rows,
+    as_matrix,
     best_label,
+    binary_label,
+    check_lengths,
     listed,
     ml_operator,
     transformed,
@@ -36,7 +38,7 @@ def _weights(x: Tensor, name: str, build: Callable[[], Array]) -> Tensor:
 
 def _matrix(x: Tensor, name: str, values: Floats, count: int) -> Tensor:
     """`count` vectors of features, as its columns."""
-    if len(values) != count * x.shape[1]:
+    if count < 1 or len(values) != count * x.shape[1]:
         raise DeviceError(
             f"its {len(values)} {name} do not make {count} vectors of {x.shape[1]} features"
         )
@@ -57,7 +59,9 @@ def linear_regressor(
     post_transform: str = "NONE",
     targets: int = 1,
 ) -> Tensor:
-    return transformed(_linear(as_rows(x), coefficients, intercepts, targets), post_transform)
+    if len(intercepts) != targets:  # onnxruntime ignores them then
+        intercepts = ()
+    return transformed(_linear(as_matrix(x), coefficients, intercepts, targets), post_transform)
 
 
 @ml_operator("LinearClassifier")
@@ -71,16 +75,20 @@ def linear_classifier(
     multi_class: int = 0,
     post_transform: str = "NONE",
 ) -> tuple[Tensor, Tensor]:
-    x, labels = as_rows(x), listed(classlabels_strings, classlabels_ints)
+    x, labels = as_matrix(x), listed(classlabels_strings, classlabels_ints)
     scores = _linear(
         x, coefficients, intercepts, len(intercepts) or len(coefficients) // x.shape[1]
     )
-    if scores.shape[1] == 1 and len(labels) == 2:
-        scores = two_sided(scores)
-    return best_label(scores, labels), transformed(scores, post_transform)
+    if scores.shape[1] > 1:
+        return best_label(scores, labels), transformed(scores, post_transform)
+    if not labels.size:
+        return binary_label(scores, 0, np.arange(2)), transformed(scores, post_transform)
+    return binary_label(scores, 0, labels), two_sided(scores, post_transform, is_probability=True)
 
 
 def _similarities(x: Tensor, vectors: Tensor, kernel_type: str, parameters: Floats) -> Tensor:
+    if len(parameters) not in (0, 3):
+        raise DeviceError(f"kernel_params must be gamma, coef0 and degree, got {list(parameters)}")
     gamma, offset, degree = parameters or (0.0, 0.0, 0.0)
 
     def radial() -> Tensor:
@@ -111,14 +119,13 @@ def svm_regressor(
     rho: Floats,
     support_vectors: Floats = (),
 ) -> Tensor:
-    x = as_rows(x)
+    """onnxruntime ignores `post_transform` here."""
+    x = as_matrix(x)
     if n_supports:
         vectors = _matrix(x, "support_vectors", support_vectors, n_supports)
         x = _similarities(x, vectors, kernel_type, kernel_params)
-    y = _linear(x, coefficients, rho, 1)
-    if one_class:
-        y = apply(ops.select, y.like(1), y.like(-1), y > 0)
-    return transformed(y, post_transform)
+    y = _linear(x, coefficients, rho[:1], 1)
+    return apply(ops.select, y.like(1), y.like(-1), y > 0) if one_class else y
 
 
 @ml_operator("SVMClassifier")
@@ -138,16 +145,22 @@ def svm_classifier(
     vectors_per_class: Ints = (),
 ) -> tuple[Tensor, Tensor]:
     """There is one contest for each pair of classes, which a positive score gives to the first."""
-    x, labels = as_rows(x), listed(classlabels_strings, classlabels_ints)
+    x, labels = as_matrix(x), listed(classlabels_strings, classlabels_ints)
     classes = len(labels)
     if not sum(vectors_per_class):
         scores = _linear(x, coefficients, rho[:1], classes)
         return best_label(scores, labels), transformed(scores, post_transform)
-    if len(rho) != classes * (classes - 1) // 2 or len(vectors_per_class) != classes:
+    pairs = classes * (classes - 1) // 2
+    if classes < 2 or len(vectors_per_class) != classes or min(vectors_per_class) < 0:
         raise DeviceError(
-            f"{classes} classes need one count of vectors each and one rho for each pair, "
-            f"got {len(vectors_per_class)} and {len(rho)}"
+            f"it needs two classes or more, and a count of vectors for each, "
+            f"got {classes} and {list(vectors_per_class)}"
         )
+    check_lengths(pairs, "pair of classes", rho=rho)
+    if prob_a or prob_b:
+        check_lengths(pairs, "pair of classes", prob_a=prob_a, prob_b=prob_b)
+    duels = (classes - 1) * sum(vectors_per_class)
+    check_lengths(duels, "vector and other class", coefficients=coefficients)
     vectors = _matrix(x, "support_vectors", support_vectors, sum(vectors_per_class))
     duals = _weights(x, "coefficients", lambda: _per_contest(coefficients, vectors_per_class))
     scores = _similarities(x, vectors, kernel_type, kernel_params) @ duals + x.like(rho)
@@ -157,7 +170,8 @@ def svm_classifier(
         odds = apply(ops.sigmoid, -(scores * x.like(prob_a) + x.like(prob_b)))
         scores = emit(HostMap(_coupled, FLOAT32, (classes,), 1, (classes,)), odds)
     elif classes == 2:
-        scores = two_sided(scores)
+        both = two_sided(scores, post_transform, is_probability=post_transform != "NONE")
+        return best_label(votes, labels), both
     return best_label(votes, labels), transformed(scores, post_transform)
 
 

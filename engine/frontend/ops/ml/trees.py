@@ -12,17 +12,16 @@ from engine.frontend.ops.ml.scores import (
     Ints,
     Strings,
     as_rows,
-    best_label,
-    listed,
+    check_lengths,
     ml_operator,
     transformed,
-    two_sided,
 )
-from engine.frontend.registry import chosen
+from engine.frontend.registry import check_positive, chosen
 from engine.frontend.tensor import Tensor, apply, emit
 from simulator.expr import operations as ops
-from simulator.ir.dtypes import FLOAT32, FLOAT64, Array, DType
+from simulator.ir.dtypes import FLOAT32, FLOAT64, Array
 from simulator.ir.errors import DeviceError
+from simulator.ir.program import TensorType
 from simulator.primitives.forest import Branches, Forest, Test, TreeEnsemble
 from simulator.primitives.reduce import UFUNCS, Combiner, identity
 
@@ -30,9 +29,11 @@ AGGREGATES: dict[str, Combiner] = {"AVERAGE": "mean", "SUM": "sum", "MIN": "min"
 MODES = {"LEAF": Test.LEAF} | {f"BRANCH_{test.name}": test for test in Test if test < Test.MEMBER}
 
 
-def _evaluated(x: Tensor, combiner: Combiner, build: Callable[[DType], Forest]) -> Tensor:
+def evaluated(
+    x: Tensor, combiner: Combiner, build: Callable[[Tensor], Forest], purpose: str = "scores"
+) -> Tensor:
     x = as_rows(x, FLOAT64 if x.dtype == FLOAT64 else FLOAT32)
-    forest = once_per_node(x.trace, lambda: build(x.dtype), x.dtype)
+    forest = once_per_node(x.trace, lambda: build(x), (purpose, x.dtype))
     y = emit(TreeEnsemble(forest, combiner), x)
     if combiner in ("min", "max"):  # a target that no leaf scored is 0
         return apply(lambda y: ops.select(0, y, ops.equal(y, identity(combiner, x.dtype))), y)
@@ -40,25 +41,42 @@ def _evaluated(x: Tensor, combiner: Combiner, build: Callable[[DType], Forest]) 
 
 
 def _scores(
-    shape: tuple[int, int], nodes: Array, targets: Ints, weights: Array, combiner: Combiner
+    x: Tensor,
+    shape: tuple[int, int],
+    nodes: Array,
+    targets: Ints,
+    weights: Array,
+    combiner: Combiner,
 ) -> Array:
+    check_positive(targets=shape[1])
+    x.trace.limits.check_tensor(TensorType(shape, x.dtype), "the scores of the leaves")
     if min(targets, default=0) < 0 or max(targets, default=0) >= shape[1]:
         raise DeviceError(f"a leaf scores a target that is not among the {shape[1]}")
-    table = np.full(shape, identity(combiner, weights.dtype), weights.dtype)
-    UFUNCS[combiner].at(table, (nodes, np.array(targets, int)), weights)
+    table = np.full(shape, identity(combiner, x.dtype), x.dtype)
+    UFUNCS[combiner].at(table, (nodes, np.array(targets, int)), weights.astype(x.dtype))
     return table
 
 
-def _either(values: Floats, tensor: Array | None) -> Array:
+def either(values: Floats, tensor: Array | None) -> Array:
+    if tensor is not None and tensor.dtype.kind not in "fiu":
+        raise DeviceError(f"the tensors of a tree must hold numbers, got {tensor.dtype}")
     return np.array(values) if tensor is None else tensor.ravel()
 
 
 def _flags(values: Ints, count: int) -> Array:
+    if values:
+        check_lengths(count, "node", nodes_missing_value_tracks_true=values)
     return np.array(values, bool) if values else np.zeros(count, bool)
 
 
-def _forest_by_ids(
-    dtype: DType,
+def based(y: Tensor, base: Array) -> Tensor:
+    if base.size > 1:
+        check_lengths(y.shape[1], "score", base_values=base)
+    return y + y.like(base) if base.size else y
+
+
+def forest_by_ids(
+    x: Tensor,
     combiner: Combiner,
     target_count: int,
     leaves: tuple[Ints, Ints, Ints, Array],
@@ -77,6 +95,20 @@ def _forest_by_ids(
 ) -> Forest:
     """In the older encoding a node is known by two ids, and each tree lists its root first."""
     trees, count = np.array(nodes_treeids), len(nodes_treeids)
+    thresholds = either(nodes_values, nodes_values_as_tensor)
+    leaf_trees, leaf_nodes, targets, weights = leaves
+    check_positive(nodes=count)
+    check_lengths(
+        count,
+        "node",
+        nodes_falsenodeids=nodes_falsenodeids,
+        nodes_featureids=nodes_featureids,
+        nodes_modes=nodes_modes,
+        nodes_nodeids=nodes_nodeids,
+        nodes_truenodeids=nodes_truenodeids,
+        nodes_values=thresholds,
+    )
+    check_lengths(len(weights), "weight", ids=targets, nodeids=leaf_nodes, treeids=leaf_trees)
     keys = (trees << 32) + nodes_nodeids
     order = keys.argsort()
 
@@ -90,20 +122,19 @@ def _forest_by_ids(
     branches = Branches(
         np.fromiter(map(tests.get, nodes_modes), int),
         np.array(nodes_featureids),
-        _either(nodes_values, nodes_values_as_tensor).astype(dtype),
+        thresholds.astype(x.dtype),
         positions(trees, nodes_truenodeids),
         positions(trees, nodes_falsenodeids),
         _flags(nodes_missing_value_tracks_true, count),
     )
-    leaf_trees, leaf_nodes, targets, weights = leaves
     if ((scored := positions(leaf_trees, leaf_nodes)) < 0).any():
         raise DeviceError("a weight belongs to a node that no tree has")
-    scores = _scores((count, target_count), scored, targets, weights.astype(dtype), combiner)
+    scores = _scores(x, (count, target_count), scored, targets, weights, combiner)
     return Forest(branches, np.sort(np.unique(trees, return_index=True)[1]), scores)
 
 
 @ml_operator("TreeEnsembleRegressor")
-@forwards_attributes(_forest_by_ids)
+@forwards_attributes(forest_by_ids)
 def tree_regressor(
     x: Tensor,
     *,
@@ -121,48 +152,13 @@ def tree_regressor(
 ) -> Tensor:
     combiner = chosen("aggregate_function", aggregate_function, AGGREGATES)
 
-    def build(dtype: DType) -> Forest:
-        weights = _either(target_weights, target_weights_as_tensor)
+    def build(x: Tensor) -> Forest:
+        weights = either(target_weights, target_weights_as_tensor)
         leaves = target_treeids, target_nodeids, target_ids, weights
-        return _forest_by_ids(dtype, combiner, n_targets, leaves, **nodes)
+        return forest_by_ids(x, combiner, n_targets, leaves, **nodes)
 
-    y, base = _evaluated(x, combiner, build), _either(base_values, base_values_as_tensor)
-    return transformed(y + y.like(base) if base.size else y, post_transform).astype(FLOAT32)
-
-
-@ml_operator("TreeEnsembleClassifier")
-@forwards_attributes(_forest_by_ids)
-def tree_classifier(
-    x: Tensor,
-    *,
-    base_values: Floats = (),
-    base_values_as_tensor: Array | None = None,
-    class_ids: Ints,
-    class_nodeids: Ints,
-    class_treeids: Ints,
-    class_weights: Floats = (),
-    class_weights_as_tensor: Array | None = None,
-    classlabels_int64s: Ints = (),
-    classlabels_strings: Strings = (),
-    post_transform: str = "NONE",
-    **nodes: Any,
-) -> tuple[Tensor, Tensor]:
-    """Of two classes the trees may score only the second: a probability, or else a margin."""
-    labels = listed(classlabels_strings, classlabels_int64s)
-    one_sided = len(labels) == 2 and len(set(class_ids)) == 1
-    weights = _either(class_weights, class_weights_as_tensor)
-
-    def build(dtype: DType) -> Forest:
-        targets = [0] * len(class_ids) if one_sided else class_ids
-        leaves = class_treeids, class_nodeids, targets, weights
-        return _forest_by_ids(dtype, "sum", len(labels) - one_sided, leaves, **nodes)
-
-    y, base = _evaluated(x, "sum", build), _either(base_values, base_values_as_tensor)
-    if base.size:
-        y = y + y.like(base[-1:] if one_sided else base)
-    if one_sided:
-        y = two_sided(y, is_probability=post_transform in ("NONE", "PROBIT") and weights.min() >= 0)
-    return best_label(y, labels), transformed(y, post_transform).astype(FLOAT32)
+    y = based(evaluated(x, combiner, build), either(base_values, base_values_as_tensor))
+    return transformed(y, post_transform).astype(FLOAT32)
 
 
 @ml_operator("TreeEnsemble", since=5)
@@ -190,29 +186,45 @@ def tree_ensemble(
     combiner = chosen(
         "aggregate_function", aggregate_function, dict(enumerate(AGGREGATES.values()))
     )
-    count, leaves = len(nodes_modes), len(leaf_weights)
+    nodes_modes, leaf_weights = either((), nodes_modes).astype(int), either((), leaf_weights)
+    nodes_splits, count, leaves = either((), nodes_splits), len(nodes_modes), len(leaf_weights)
+    check_positive(nodes=count, trees=len(tree_roots))
+    check_lengths(leaves, "leaf", leaf_targetids=leaf_targetids)
+    check_lengths(
+        count,
+        "node",
+        nodes_falseleafs=nodes_falseleafs,
+        nodes_falsenodeids=nodes_falsenodeids,
+        nodes_featureids=nodes_featureids,
+        nodes_splits=nodes_splits,
+        nodes_trueleafs=nodes_trueleafs,
+        nodes_truenodeids=nodes_truenodeids,
+    )
 
     def extended(values: Ints | Array, fill: int = 0) -> Array:
         return np.pad(values, (0, leaves), constant_values=fill)
 
-    def build(dtype: DType) -> Forest:
-        members = _either((), membership_values).astype(dtype)
+    def build(x: Tensor) -> Forest:
+        members = either((), membership_values).astype(x.dtype)
         sets = np.split(members, np.flatnonzero(np.isnan(members)))
         sets = [found for own in sets if (found := own[~np.isnan(own)]).size]
-        if len(sets) != (nodes_modes == Test.MEMBER).sum() or (nodes_modes > Test.MEMBER).any():
+        if (
+            len(sets) != (nodes_modes == Test.MEMBER).sum()
+            or not np.isin(nodes_modes, range(Test.LEAF)).all()
+        ):
             raise DeviceError("each node needs a mode of 0 to 6, and those of mode 6 a set each")
         branches = Branches(
             extended(nodes_modes, Test.LEAF),
             extended(nodes_featureids),
-            extended(nodes_splits).astype(dtype),
+            extended(nodes_splits).astype(x.dtype),
             extended(np.array(nodes_trueleafs) * count + nodes_truenodeids),
             extended(np.array(nodes_falseleafs) * count + nodes_falsenodeids),
             extended(_flags(nodes_missing_value_tracks_true, count)),
             sets,
         )
         shape, scored = (count + leaves, n_targets), np.arange(leaves) + count
-        scores = _scores(shape, scored, leaf_targetids, leaf_weights.astype(dtype), combiner)
+        scores = _scores(x, shape, scored, leaf_targetids, leaf_weights, combiner)
         return Forest(branches, np.array(tree_roots), scores)
 
-    transform = chosen("post_transform", post_transform, dict(enumerate(TRANSFORMS.values())))
-    return transform(_evaluated(x, combiner, build)).astype(x.dtype)
+    transform = chosen("post_transform", post_transform, dict(enumerate(TRANSFORMS)))
+    return transformed(evaluated(x, combiner, build), transform).astype(x.dtype)

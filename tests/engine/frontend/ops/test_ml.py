@@ -11,6 +11,7 @@ from engine.errors import EngineError
 from simulator.primitives.forest import Forest
 from tests.support.domains import in_domain
 from tests.support.models import assert_agrees, normal
+from tests.support.mutations import assert_only_refuses
 
 X = normal(40, 4)
 SPECIAL = np.array([-np.inf, -1, 0, 1, 2, np.inf, np.nan], np.float32)
@@ -21,7 +22,9 @@ LABELLED = ("int64", "float32")
 
 
 def agrees(*node, version=3, **options):
-    return assert_agrees(*in_domain("ai.onnx.ml", version, *node, **options))
+    case = in_domain("ai.onnx.ml", version, *node, **options)
+    assert_only_refuses(*case)
+    return assert_agrees(*case)
 
 
 def numbers(*shape):
@@ -86,6 +89,62 @@ def test_trees_that_score_one_of_two_classes(transform, positive):
         "TreeEnsembleClassifier", X, types=LABELLED, classlabels_int64s=[3, 7], **options, **trees
     )
     assert set(got["y0"]) == {3, 7}
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_models_with_one_score(transform):
+    line = {"coefficients": numbers(4), "post_transform": transform}
+    binary = {"classlabels_ints": [3, 7], "types": LABELLED}
+    agrees("LinearClassifier", X, intercepts=[0.25], **line, **binary)
+    agrees("LinearClassifier", X, intercepts=[0.25], types=LABELLED, **line)
+    agrees("LinearRegressor", X, **line)
+    agrees("SVMRegressor", X, rho=[0.1, 5.0], kernel_params=[0.0] * 3, **line)
+    agrees("TreeEnsembleRegressor", X, n_targets=1, post_transform=transform, **forest("target", 1))
+    vectors = {"support_vectors": numbers(4, 4), "vectors_per_class": [1, 3], "rho": [0.1]}
+    agrees("SVMClassifier", X, kernel_params=[0.0] * 3, **vectors, **line, **binary)
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize("positive", [False, True])
+@pytest.mark.parametrize(("column", "base"), [(0, None), (0, [0.1]), (0, [0.1, 0.3]), (1, None)])
+def test_every_way_to_score_one_of_two_classes(transform, positive, column, base):
+    trees = forest("class", 1, MODES[:1], [-1, 0, 1], positive=positive)
+    trees["class_ids"] = [column] * len(trees["class_ids"])
+    options = {"post_transform": transform, "base_values": base, "classlabels_int64s": [3, 7]}
+    agrees("TreeEnsembleClassifier", X, types=LABELLED, **options, **trees)
+
+
+def test_a_class_that_no_leaf_scored_cannot_win():
+    trees = forest("class", 1, MODES[:1], [-1, 0, 1])
+    trees["class_ids"] = [at % 4 for at in range(len(trees["class_ids"]))]
+    options = {"classlabels_int64s": [0, 1, 2, 3], "types": LABELLED}
+    got = agrees("TreeEnsembleClassifier", X, **options, **trees)
+    assert (got["y0"] != got["y1"].argmax(1)).any()
+
+
+def test_two_classes_with_a_score_each_go_to_the_higher():
+    options = {"classlabels_int64s": [3, 7], "types": LABELLED, **forest("class", 2, positive=True)}
+    model, inputs = in_domain("ai.onnx.ml", 3, "TreeEnsembleClassifier", X, **options)
+    labels, scores = InferenceSession(model).run(inputs).values()
+    assert labels.tolist() == [(3, 7)[best] for best in scores.argmax(1)]
+
+
+def test_a_softmax_of_non_zeros_far_below_zero():
+    options = {"coefficients": [1.0, 0.0, 1.0], "targets": 3, "post_transform": "SOFTMAX_ZERO"}
+    x = np.array([[-200], [0]], np.float32)
+    model, inputs = in_domain("ai.onnx.ml", 3, "LinearRegressor", x, **options)
+    assert InferenceSession(model).run(inputs)["y0"].tolist() == [[0.5, 0, 0.5], [0, 0, 0]]
+
+
+def test_lists_that_onnxruntime_reads_leniently():
+    agrees("LinearRegressor", X, coefficients=numbers(2, 4), targets=2, intercepts=[5.0])
+    agrees("Imputer", AWKWARD, imputed_value_floats=numbers(3), replaced_value_float=np.nan)
+    twice = {"keys_int64s": [1, 1], "values_int64s": [4, 5], "types": ["int64"]}
+    agrees("LabelEncoder", np.array([1, 2]), **twice)
+
+
+def test_the_largest_feature_is_never_nan():
+    agrees("Normalizer", np.array([[np.nan, 2, -4]], np.float32), norm="MAX")
 
 
 def test_probit():
@@ -177,6 +236,10 @@ def broken(field, value):
         ("TreeEnsembleRegressor", X, broken("nodes_truenodeids", 99), "refers to a node"),
         ("TreeEnsembleRegressor", X, broken("nodes_featureids", 8), "rows of 9 features"),
         ("TreeEnsembleRegressor", X, broken("nodes_modes", "MAYBE"), "mode must be one of"),
+        ("TreeEnsembleRegressor", X, forest("target", 1) | {"nodes_values": [0.0]}, "87 entries"),
+        ("TreeEnsembleRegressor", X, forest("target", 1) | {"target_ids": [0]}, "each weight"),
+        ("FeatureVectorizer", X, {"inputdimensions": [2, 2]}, "one for each input, got 2"),
+        ("LinearRegressor", X[:, :0], {"coefficients": [1.0]}, "features must be positive"),
         ("LinearRegressor", X, {"coefficients": numbers(3)}, "1 vectors of 4 features"),
         ("OneHotEncoder", np.array([1, 2]), {"cats_int64s": [1], "zeros": 0}, "2 is not among"),
     ],
