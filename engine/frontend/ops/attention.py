@@ -4,10 +4,10 @@ from functools import reduce
 from math import inf
 
 from engine.frontend.ops.reduce import softmax_over
-from engine.frontend.registry import chosen, element_type, operator
+from engine.frontend.registry import check_positive, chosen, element_type, operator
 from engine.frontend.tensor import Tensor, apply, concatenate, emit, iota
 from simulator.expr import operations as ops
-from simulator.ir.dtypes import BOOL, FLOAT64
+from simulator.ir.dtypes import BOOL, FLOAT64, is_float
 from simulator.ir.errors import DeviceError
 from simulator.primitives.join import Pad
 
@@ -15,7 +15,7 @@ from simulator.primitives.join import Pad
 def split_heads(x: Tensor, heads: int) -> Tensor:
     if x.ndim == 4:
         return x
-    batch, length, hidden = x.shape
+    batch, length, hidden = x.shape_of_rank(3)
     if heads < 1 or hidden % heads:
         raise DeviceError(f"cannot split {list(x.shape)} into {heads} heads")
     return x.reshape((batch, length, heads, hidden // heads)).swapaxes(1, 2)
@@ -32,14 +32,17 @@ def after(past: Tensor | None, x: Tensor) -> Tensor:
 
 def by_head(a: Tensor, b: Tensor) -> Tensor:
     """A product in which neighbouring heads of `a` share one of `b`, which is not repeated."""
-    batch, heads, length, size = a.shape
-    if heads % b.shape[1]:
+    batch, heads, length, size = a.shape_of_rank(4)
+    if not b.shape[1] or heads % b.shape[1]:
         raise DeviceError(f"{heads} query heads cannot share {b.shape[1]} key and value heads")
     grouped = a.reshape((batch, b.shape[1], heads // b.shape[1] * length, size))
     return (grouped @ b.widened()).reshape((batch, heads, length, b.shape[3]))
 
 
 def attention_scores(q: Tensor, k: Tensor, scale: float | None) -> Tensor:
+    if not is_float(q.dtype):
+        raise DeviceError(f"attention needs floats, got {q.dtype}")
+    check_positive(head_size=q.shape[3])
     return by_head(q.widened() * (scale or q.shape[3] ** -0.5), k.swapaxes(2, 3))
 
 
@@ -49,6 +52,11 @@ def capped(scores: Tensor, softcap: float) -> Tensor:
 
 def as_bias(allowed: Tensor, scores: Tensor, penalty: float = -inf) -> Tensor:
     return apply(ops.select, scores.zero(), scores.like(penalty), allowed)
+
+
+def blanked(x: Tensor, used: Tensor) -> Tensor:
+    """Zero where it is not used. A weight of 0 or a bias of -inf would let NaN through."""
+    return apply(ops.select, x, x.zero(), used)
 
 
 def distances(scores: Tensor, offset: Tensor | int) -> Tensor:
@@ -95,16 +103,19 @@ def attention(
     if mask is not None:
         biases.append(_mask_bias(mask, scores))
 
-    softened, sighted = scores, None
+    softened, values, sighted = scores, v, None
     if biases:
         # A query that may see no key gives zeros. The bias, which is small, shows which those are.
         bias = reduce(Tensor.__add__, biases)
         sighted = apply(ops.not_equal, bias.reduce("max", [-1]), -inf)
+        is_cache = key_counts is not None or k.shape[2] > scores.shape[2]
+        if is_cache and (used := _used_keys(bias)):
+            scores, values = blanked(scores, used), blanked(v, used.swapaxes(2, 3))
         scores, softened = scores + bias, scores + apply(ops.select, bias, 0, sighted)
     if element_type(softmax_precision) == FLOAT64:
         softened = softened.astype(FLOAT64)
     weights = softmax_over(softened, [-1]).astype(scores.dtype)
-    y = by_head(weights, v)
+    y = by_head(weights, values)
     if sighted is not None:
         y, weights = y * sighted.astype(y.dtype), weights * sighted.astype(y.dtype)
     segments = dict(enumerate([raw, limited, scores, weights]))
@@ -112,9 +123,17 @@ def attention(
     return (y if q.ndim == 4 else join_heads(y)).astype(q.dtype), k, v, shown.astype(q.dtype)
 
 
+def _used_keys(bias: Tensor) -> Tensor | None:
+    """[batch, 1, 1, keys]: those that some query may see. None if all are known to be."""
+    bias = bias.reshape((1,) * (4 - bias.ndim) + bias.shape)
+    used = apply(ops.not_equal, bias.reduce("max", [1, 2]), -inf)
+    known = used.trace.known(used)
+    return None if known is not None and known.all() else used
+
+
 def _mask_bias(mask: Tensor, scores: Tensor) -> Tensor:
     bias = as_bias(mask, scores) if mask.dtype == BOOL else mask.astype(scores.dtype)
-    if (missing := scores.shape[3] - bias.shape[-1]) > 0:
+    if (missing := scores.shape[3] - bias.extent(-1)) > 0:
         nothing = (0,) * bias.ndim
         return emit(Pad(nothing, (*nothing[1:], missing)), bias, bias.like(-inf))
     return bias
@@ -136,6 +155,15 @@ def rotary_embedding(
     half, leading = turned // 2, heads.shape[:3]
     if positions is not None:
         cos, sin = cos.take(positions, 0), sin.take(positions, 0)
+    if (
+        turned % 2
+        or not 0 < turned <= heads.shape[3]
+        or {cos.shape[2:], sin.shape[2:]} != {(half,)}
+    ):
+        raise DeviceError(
+            f"cannot turn {turned} of a head's {heads.shape[3]} numbers, in pairs, "
+            f"by cosines of {list(cos.shape)} and sines of {list(sin.shape)}"
+        )
     cos, sin = (table.reshape((table.shape[0], 1, table.shape[1], half)) for table in (cos, sin))
     if interleaved:
         real, imaginary = heads.slice(3, 0, turned, 2), heads.slice(3, 1, turned, 2)

@@ -5,24 +5,22 @@ from typing import Any, TypeAlias
 
 import re2
 
-from engine.frontend.ops.strings import each, split_each
+from engine.frontend.ops.strings import check_strings, each, split_each, utf8
 from engine.frontend.registry import operator
 from engine.frontend.segment import Deferred
 from engine.frontend.tensor import Tensor, emit
-from simulator.ir.dtypes import BOOL, STRING, Array
+from simulator.ir.dtypes import BOOL, Array
 from simulator.ir.errors import DeviceError
 from simulator.primitives.host import HostMap
 
 Pattern: TypeAlias = Any  # re2 declares no types
 
 
-def _compiled(pattern: str, x: Tensor, *, longest: bool = False) -> Pattern:
-    if x.dtype != STRING:
-        raise DeviceError(f"a pattern applies to strings, got {x.dtype}")
+def _compiled(pattern: str, *, longest: bool = False) -> Pattern:
     options = re2.Options()
     options.log_errors, options.never_capture, options.longest_match = False, True, longest
     try:
-        return re2.compile(pattern, options)
+        return re2.compile(utf8(pattern), options)
     except re2.error as fault:
         reason = fault.args[0].decode(errors="replace")
         raise DeviceError(f"cannot read the pattern {pattern!r} as RE2's: {reason}") from fault
@@ -30,11 +28,12 @@ def _compiled(pattern: str, x: Tensor, *, longest: bool = False) -> Pattern:
 
 @operator("RegexFullMatch")
 def regex_full_match(x: Tensor, *, pattern: str = "") -> Tensor:
-    return emit(HostMap(_matches, BOOL, (_compiled(pattern, x),)), x)
+    check_strings(x)
+    return emit(HostMap(_matches, BOOL, (_compiled(pattern),)), x)
 
 
 def _matches(strings: Array, pattern: Pattern) -> Array:
-    return each(strings, lambda text: pattern.fullmatch(text.encode())).astype(bool)
+    return each(strings, lambda text: pattern.fullmatch(utf8(text))).astype(bool)
 
 
 # These search bytes, because re2 encodes a whole str again for every search in it.
@@ -78,10 +77,11 @@ def tokenizer(
     tokenexp: str = "",
 ) -> Deferred:
     """scikit-learn's text vectorisers are exported with it. Given both rules, it separates."""
+    check_strings(x)
     if not (separators or tokenexp):
         raise DeviceError("it needs either separators or tokenexp")
     by_character = separators == ("",) if separators else tokenexp == "."
-    patterns = [_compiled(own, x, longest=True) for own in separators or [tokenexp]]
+    patterns = [_compiled(own, longest=True) for own in separators or [tokenexp]]
     shortest, limits = max(1, mincharnum), x.trace.limits
 
     def pieces(text: bytes) -> list[bytes]:
@@ -94,8 +94,8 @@ def tokenizer(
 
     def cut(text: str) -> list[str]:
         try:
-            parts = list(text) if by_character else [own.decode() for own in pieces(text.encode())]
-        except UnicodeError as fault:
+            parts = list(text) if by_character else [own.decode() for own in pieces(utf8(text))]
+        except UnicodeDecodeError as fault:
             raise DeviceError(f"a token is not whole UTF-8: {fault}") from fault
         parts = [part for part in parts if len(part) >= shortest]
         return ["\x02", *parts, "\x03"] if mark else parts

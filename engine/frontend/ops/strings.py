@@ -30,8 +30,23 @@ def each(items: Array, function: Callable[..., object]) -> Array:
     return np.fromiter(map(function, items.flat), object, items.size).reshape(items.shape)
 
 
+def utf8(text: str) -> bytes:
+    """The bytes that the caller sent, even those that were not UTF-8."""
+    try:
+        return text.encode(errors="surrogateescape")
+    except UnicodeEncodeError as fault:
+        raise DeviceError(f"{text[:64]!r} is not UTF-8") from fault
+
+
+def check_strings(*tensors: Tensor) -> None:
+    for x in tensors:
+        if x.dtype != STRING:
+            raise DeviceError(f"expected strings, got {x.dtype}")
+
+
 @operator("StringConcat")
 def string_concat(first: Tensor, second: Tensor) -> Tensor:
+    check_strings(first, second)
     return emit(HostMap(np.add, STRING), first, second)
 
 
@@ -51,6 +66,8 @@ def split_each(
 
 @operator("StringSplit")
 def string_split(x: Tensor, *, delimiter: str = "", maxsplit: int = -1) -> Deferred:
+    check_strings(x)
+
     def cut(text: str) -> list[str]:
         return text.split(delimiter or None, maxsplit)
 
@@ -67,6 +84,7 @@ def string_normalizer(
     stopwords: tuple[str, ...] = (),
 ) -> Tensor | Deferred:
     """Cases change by Unicode's rules, whatever the locale."""
+    check_strings(x)
     change = chosen("case_change_action", case_change_action, CASE_CHANGES)
     if not stopwords:
         return emit(HostMap(each, STRING, (change,)), x)
@@ -97,6 +115,8 @@ def tf_idf_vectorizer(
     weights: tuple[float, ...] = (),
 ) -> Tensor:
     listed = pool_int64s or pool_strings
+    if weights and len(weights) != len(ngram_indexes):
+        raise DeviceError(f"it has {len(weights)} weights for {len(ngram_indexes)} n-grams")
     pool = once_per_node(x.trace, lambda: _pool(listed, ngram_counts, ngram_indexes))
     parameters = (pool, range(min_gram_length, max_gram_length + 1), max_skip_count)
     tokens = x if x.ndim else x.reshape([1])
@@ -120,10 +140,18 @@ class _Pool:
 def _pool(
     tokens: tuple[int | str, ...], starts: tuple[int, ...], columns: tuple[int, ...]
 ) -> _Pool:
+    spans = dict(enumerate(pairwise([*starts, len(tokens)]), 1))
+    if any(not 0 <= start <= end or (end - start) % n for n, (start, end) in spans.items()):
+        raise DeviceError(f"ngram_counts do not divide a pool of {len(tokens)} into whole n-grams")
+    count = sum((end - start) // n for n, (start, end) in spans.items())
+    if not 0 < count <= len(columns) or min(columns) < 0:
+        raise DeviceError(
+            f"its {count} n-grams need an index of 0 or more each, got {len(columns)} indexes"
+        )
     numbers = {token: at for at, token in enumerate(tokens, 1)}
     numbered = np.array([numbers[token] for token in tokens], INT32)
     ngrams, seen = {}, 0
-    for length, (start, end) in enumerate(pairwise([*starts, len(tokens)]), 1):
+    for length, (start, end) in spans.items():
         if start < end:
             keys = _keys(numbered[start:end].reshape(-1, length))
             order = keys.argsort()

@@ -1,18 +1,26 @@
 """Chains of standard operators under one name. Spelled out, they fuse like any others."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from inspect import signature
+from math import inf
 from typing import Any
 
 from engine.frontend.attributes import forwards_attributes
-from engine.frontend.ops.activations import ACTIVATIONS, gelu, swish
+from engine.frontend.ops.activations import (
+    ACTIVATIONS,
+    gelu,
+    swish,
+)
 from engine.frontend.ops.convolution import conv
 from engine.frontend.ops.linear import gemm, matmul, transposed
 from engine.frontend.ops.normalization import layer_norm, rms_norm
 from engine.frontend.registry import chosen, operator
 from engine.frontend.tensor import Tensor, apply, iota
 from simulator.expr import operations as ops
+from simulator.expr.tree import Expr
 from simulator.ir.dtypes import INT32
+from simulator.ir.errors import DeviceError
 
 microsoft_operator = partial(operator, domain="com.microsoft")
 
@@ -75,7 +83,8 @@ def embed_layer_norm(
     epsilon: float = 1e-12,
     mask_index_type: int = 1,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    positions = positions or iota(tokens.trace, tokens.shape[1])
+    _, length = tokens.shape_of_rank(2)
+    positions = positions or iota(tokens.trace, length)
     total = word_table.take(tokens, 0) + position_table.take(positions, 0)
     if segments and segment_table:
         total = total + segment_table.take(segments, 0)
@@ -108,9 +117,39 @@ def fused_matmul(
     return y if alpha == 1 else y * alpha
 
 
-def _activated(x: Tensor, name: str, parameters: Sequence[float]) -> Tensor:
-    formulas = ACTIVATIONS | {"clip": ops.clamp}
-    return apply(chosen("activation", name.lower(), formulas), x, *parameters) if name else x
+def _celu(x: Expr, alpha: float = 1.0) -> Expr:
+    return ACTIVATIONS["elu"](x / alpha) * alpha
+
+
+def _clip(x: Expr, alpha: float = -inf, beta: float = inf) -> Expr:
+    return ops.clamp(x, alpha, beta)
+
+
+def _parametric_softplus(x: Expr, alpha: float = 1.0, beta: float = 1.0) -> Expr:
+    return ACTIVATIONS["softplus"](x * beta) * alpha
+
+
+def _selu(x: Expr, alpha: float = 1.6732632, gamma: float = 1.050701) -> Expr:
+    return ACTIVATIONS["elu"](x, alpha) * gamma
+
+
+FUSED_ONLY: dict[str, Callable[..., Expr]] = {
+    "celu": _celu,
+    "clip": _clip,
+    "hardswish": lambda x: ACTIVATIONS["hardsigmoid"](x, 1 / 6, 0.5) * x,
+    "parametricsoftplus": _parametric_softplus,
+    "selu": _selu,
+}
+
+
+def _activated(x: Tensor, name: str, given: Mapping[str, float | None]) -> Tensor:
+    """Parameters that the activation has no use for are ignored."""
+    if not name:
+        return x
+    formula = chosen("activation", name.lower(), ACTIVATIONS | FUSED_ONLY)
+    taken = signature(formula).parameters
+    used = {key: value for key, value in given.items() if key in taken and value is not None}
+    return apply(partial(formula, **used), x)
 
 
 @microsoft_operator("FusedGemm")
@@ -123,10 +162,11 @@ def fused_gemm(
     activation: str = "",
     activation_alpha: float | None = None,
     activation_beta: float | None = None,
+    activation_gamma: float | None = None,
     **attributes: Any,
 ) -> Tensor:
-    parameters = [given for given in (activation_alpha, activation_beta) if given is not None]
-    return _activated(gemm(a, b, c, **attributes), activation, parameters)
+    given = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
+    return _activated(gemm(a, b, c, **attributes), activation, given)
 
 
 @microsoft_operator("FusedConv")
@@ -141,4 +181,14 @@ def fused_conv(
     activation_params: Sequence[float] = (),
     **attributes: Any,
 ) -> Tensor:
-    return _activated(plus(conv(x, w, bias, **attributes), residual), activation, activation_params)
+    given = dict(zip(("alpha", "beta"), activation_params, strict=False))
+    return _activated(plus(conv(x, w, bias, **attributes), residual), activation, given)
+
+
+@operator("ImageScaler")
+def image_scaler(x: Tensor, *, bias: Sequence[float] = (), scale: float = 1.0) -> Tensor:
+    """ONNX dropped it, and onnxruntime keeps it for the models converted from Core ML."""
+    channels = x.shape_of_rank(4)[1]
+    if len(bias) not in (0, channels):
+        raise DeviceError(f"it has {len(bias)} biases for {channels} channels")
+    return plus(x * scale, x.like(bias).along(1, 4) if bias else None)

@@ -1,11 +1,12 @@
 """onnxruntime's operators on weights of a few bits, with a scale for each block of them."""
 
 from math import prod
+from typing import Literal
 
 from engine.frontend.ops.linear import matmul, transposed
 from engine.frontend.ops.microsoft.fused import microsoft_operator, plus
 from engine.frontend.ops.quantization import UINT8, dequantize
-from engine.frontend.registry import chosen
+from engine.frontend.registry import check_positive, chosen
 from engine.frontend.tensor import Tensor, apply, concatenate
 from simulator.expr.tree import Expr
 
@@ -26,7 +27,7 @@ def _unpacked(packed: Tensor, bits: int, rows: int, count: int) -> Tensor:
 
     column, shifts = packed.reshape((packed.size, 1)), chosen("bits", bits, SHIFTS)
     fields = concatenate([apply(field, column, shift) for shift in shifts], 1)
-    return fields.reshape((rows, fields.size // rows)).slice(1, 0, count)
+    return fields.reshape((rows, fields.size // rows if rows else count)).slice(1, 0, count)
 
 
 @microsoft_operator("MatMulNBits")
@@ -43,8 +44,10 @@ def matmul_n_bits(
     accuracy_level: int = 0,
     bits: int = 4,
     block_size: int,
+    weight_prepacked: Literal[0] = 0,
 ) -> Tensor:
     """`accuracy_level` allows a runtime to quantise `a` too, which this one does not."""
+    check_positive(K=K, N=N, block_size=block_size)
     blocks = -(-K // block_size)
 
     def per_block(x: Tensor) -> Tensor:
@@ -70,8 +73,11 @@ def matmul_bitsandbytes(
     N: int,
     block_size: int,
     quant_type: int,
+    training_mode: int = 0,
+    transB: Literal[1] = 1,
 ) -> Tensor:
     """Blocks run on from one row to the next, and the high half of a byte comes first."""
+    check_positive(K=K, N=N, block_size=block_size)
     codes = _unpacked(packed, 4, packed.size, 2).flip(1).reshape([2 * packed.size])
     levels = a.like(chosen("quant_type", quant_type, {0: FP4, 1: NF4})).take(codes, 0)
     spread = scales.along(0, 2).broadcast_to((scales.size, block_size))
@@ -91,6 +97,7 @@ def gather_block_quantized(
     gather_axis: int = 0,
     quantize_axis: int = 1,
 ) -> Tensor:
+    check_positive(block_size=block_size)
     along, blocked = table.axis(gather_axis), table.axis(quantize_axis)
     if along == blocked:
         whole = dequantize(table, scales, zeros, axis=blocked, block_size=block_size)
@@ -103,7 +110,7 @@ def gather_block_quantized(
     levels, scales = table.take(indices, along), scales.take(indices, along)
     zeros = zeros and zeros.take(indices, along)
     if table.dtype == UINT8:
-        levels = unpacked(levels, levels.shape[-1] * 8 // bits)
-        zeros = unpacked(zeros, scales.shape[-1]) if zeros else table.like(2 ** (bits - 1))
+        levels = unpacked(levels, levels.extent(-1) * len(chosen("bits", bits, SHIFTS)))
+        zeros = unpacked(zeros, scales.extent(-1)) if zeros else table.like(2 ** (bits - 1))
     axis = blocked if blocked < along else blocked + indices.ndim - 1
     return dequantize(levels, scales, zeros, axis=axis, block_size=block_size)

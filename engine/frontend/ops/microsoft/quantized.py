@@ -1,6 +1,7 @@
 """onnxruntime's quantised operators. Most dequantise, apply a standard one, and quantise again."""
 
 from collections.abc import Callable
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from engine.frontend.ops.activations import leaky_relu
 from engine.frontend.ops.linear import transposed
 from engine.frontend.ops.microsoft.fused import mask_lengths, microsoft_operator, plus
 from engine.frontend.ops.normalization import layer_norm
-from engine.frontend.ops.pooling import average_pool, global_average_pool
+from engine.frontend.ops.pooling import average_pool, global_average_pool, lp_pool
 from engine.frontend.ops.quantization import (
     dequantize,
     dynamic_quantize,
@@ -21,9 +22,11 @@ from engine.frontend.ops.quantization import (
 )
 from engine.frontend.ops.recurrent import lstm
 from engine.frontend.ops.reduce import softmax_over
+from engine.frontend.registry import check_positive
 from engine.frontend.tensor import Tensor, apply, concatenate, iota
 from simulator.expr import operations as ops
 from simulator.ir.dtypes import FLOAT32
+from simulator.ir.errors import DeviceError
 from simulator.ir.window import channels_last as channels_last_order
 
 
@@ -65,7 +68,20 @@ def _softmax(x: Tensor, *, axis: int = -1, opset: int) -> Tensor:
     return softmax_over(x, [axis] if opset >= 13 else range(x.axis(axis), x.ndim))
 
 
-_register_unary("QLinearAveragePool", average_pool)
+@forwards_attributes(average_pool)
+def _average_pool(x: Tensor, **attributes: Any) -> Tensor:
+    """Unlike AveragePool, with `count_include_pad` it counts the overhang of `ceil_mode`."""
+    y = average_pool(x, **attributes)
+    if not (attributes.get("count_include_pad") and attributes.get("ceil_mode")):
+        return y
+    # The sum of ones over their average is how many places were counted.
+    ones = x.like(1).broadcast_to((1, 1, *x.shape[2:]))
+    geometry = {name: it for name, it in attributes.items() if name != "count_include_pad"}
+    real = lp_pool(ones, p=1, **geometry)
+    return y * (real / average_pool(ones, **attributes) / prod(attributes["kernel_shape"]))
+
+
+_register_unary("QLinearAveragePool", _average_pool)
 _register_unary("QLinearGlobalAveragePool", global_average_pool)
 _register_unary("QLinearLeakyRelu", leaky_relu)
 _register_unary("QLinearSigmoid", lambda x: apply(ops.sigmoid, x))
@@ -76,6 +92,8 @@ _register_binary("QLinearMul", ops.multiply)
 
 @microsoft_operator("QLinearConcat")
 def quantized_concat(y_scale: Tensor, y_zero: Tensor, *triples: Tensor, axis: int) -> Tensor:
+    if not triples or len(triples) % 3 or None in triples:
+        raise DeviceError("each of its tensors needs a scale and a zero point after it")
     parts = map(dequantize, triples[::3], triples[1::3], triples[2::3])
     return concatenate([quantize(part, y_scale, y_zero) for part in parts], axis)
 
@@ -129,6 +147,8 @@ def matmul_integer_to_float(
     b_zero: Tensor | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
+    if a_scale.size > 1 and b_scale.size == 1:  # onnxruntime's fusion may have swapped them
+        a_scale, b_scale = b_scale, a_scale
     return plus(scaled_matmul(a, b, a_scale, b_scale, a_zero, b_zero).astype(a_scale.dtype), bias)
 
 
@@ -160,7 +180,9 @@ def quantized_lstm(
     """Only the weights are quantised here; onnxruntime also rounds the inputs and states."""
 
     def restored(weights: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
-        per_lane = (weights.shape[0], scale.size // weights.shape[0], 1)
+        directions, _, _ = weights.shape_of_rank(3)
+        check_positive(directions=directions)
+        per_lane = (directions, scale.size // directions, 1)
         centred = transposed(weights).astype(FLOAT32) - zero.astype(FLOAT32).reshape(per_lane)
         return centred * scale.reshape(per_lane)
 
@@ -178,14 +200,28 @@ def quantized_embed_layer_norm(
     gamma: Tensor,
     beta: Tensor,
     mask: Tensor | None,
-    *ranges: Tensor,
+    word_scale: Tensor,
+    position_scale: Tensor,
+    segment_scale: Tensor | None,
+    gamma_scale: Tensor,
+    beta_scale: Tensor,
+    word_zero: Tensor,
+    position_zero: Tensor,
+    segment_zero: Tensor | None,
+    gamma_zero: Tensor,
+    beta_zero: Tensor,
+    *,
     epsilon: float = 1e-12,
 ) -> tuple[Tensor, Tensor]:
-    """`ranges` are the scales of the five weights, and then their zero points."""
-    word, position, segment, of_gamma, of_beta = zip(ranges[:5], ranges[5:], strict=True)
-    total = dequantize(word_table.take(tokens, 0), *word)
-    total += dequantize(position_table.take(iota(tokens.trace, tokens.shape[1]), 0), *position)
+    positions = iota(tokens.trace, tokens.shape_of_rank(2)[1])
+    total = dequantize(word_table.take(tokens, 0), word_scale, word_zero)
+    total += dequantize(position_table.take(positions, 0), position_scale, position_zero)
     if segments and segment_table:
-        total += dequantize(segment_table.take(segments, 0), *segment)
-    gamma, beta = dequantize(gamma, *of_gamma), dequantize(beta, *of_beta)
+        if segment_scale is None:
+            raise DeviceError("the table of segments has no scale")
+        total += dequantize(segment_table.take(segments, 0), segment_scale, segment_zero)
+    gamma, beta = (
+        dequantize(gamma, gamma_scale, gamma_zero),
+        dequantize(beta, beta_scale, beta_zero),
+    )
     return layer_norm(total, gamma, beta, epsilon=epsilon)[0], mask_lengths(tokens, mask)

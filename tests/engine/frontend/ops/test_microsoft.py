@@ -9,13 +9,17 @@ from engine import InferenceSession
 from engine.errors import UnsupportedOperators
 from tests.support.domains import in_domain
 from tests.support.models import assert_agrees, normal, oracle
+from tests.support.mutations import assert_only_refuses
+from tests.support.operators import one_node
 
 X, PAST = normal(2, 3, 8), normal(2, 2, 2, 4, 4)
 SCALE, ZERO = np.float32(0.03), np.uint8(120)
 
 
 def agrees(*node, **options):
-    assert_agrees(*in_domain("com.microsoft", 1, *node, **options))
+    case = in_domain("com.microsoft", 1, *node, **options)
+    assert_agrees(*case)
+    assert_only_refuses(*case)
 
 
 def int32(*values):
@@ -153,7 +157,9 @@ def test_four_bit_weights(zeros):
 @pytest.mark.parametrize("quant_type", [0, 1])
 def test_bitsandbytes_weights(quant_type):
     inputs = normal(2, 41), levels(103), normal(13)
-    agrees("MatMulBnb4", *inputs, K=41, N=5, block_size=16, quant_type=quant_type)
+    options = {"K": 41, "N": 5, "block_size": 16, "quant_type": quant_type}
+    agrees("MatMulBnb4", *inputs, **options)
+    agrees("MatMulBnb4", *inputs, **options, training_mode=0, transB=1)
 
 
 @pytest.mark.parametrize(
@@ -220,6 +226,49 @@ def test_an_lstm_with_quantised_weights():
 )
 def test_tokenizer(rule, texts, mark):
     agrees("Tokenizer", np.array(texts, object), types=["object"], mark=mark, pad_value="#", **rule)
+
+
+@pytest.mark.parametrize(
+    "activation", ["Celu", "HardSigmoid", "ParametricSoftplus", "Relu", "ScaledTanh", "Selu"]
+)
+def test_a_fused_activation_takes_the_parameters_that_it_has(activation):
+    parameters = {"activation_alpha": 0.3, "activation_beta": 0.6, "activation_gamma": 1.5}
+    agrees("FusedGemm", X[0], X[1], transB=1, activation=activation, **parameters)
+
+
+def test_a_convolution_fused_with_hard_swish():
+    agrees("FusedConv", normal(1, 2, 4, 4), normal(2, 2, 1, 1), activation="HardSwish")
+
+
+def test_scales_that_a_fusion_swapped():
+    agrees("MatMulIntegerToFloat", levels(3, 4), levels(4, 3), normal(3), SCALE)
+
+
+@pytest.mark.parametrize("count_include_pad", [0, 1])
+@pytest.mark.parametrize("pads", [[0, 0, 0, 0], [1, 0, 1, 0]])
+def test_a_quantised_pool_that_overhangs(count_include_pad, pads):
+    inputs = levels(1, 2, 4, 6), SCALE, ZERO, np.float32(0.0173), ZERO
+    options = {"kernel_shape": [3, 3], "strides": [2, 2], "ceil_mode": 1, "pads": pads}
+    options["count_include_pad"] = count_include_pad
+    agrees("QLinearAveragePool", *inputs, types=["uint8"], **options)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        np.array([["", "a", "é€"], ["four", "seven 7", "two whole words."]], object),
+        np.array("alone", object),
+        *(np.array([0, 3, -1, 2**31 - 1]).astype(code) for code in "iIqQfd"),
+    ],
+)
+def test_murmur_hash(keys):
+    agrees("MurmurHash3", keys, types=["uint32"])
+    agrees("MurmurHash3", keys, types=["int32"], positive=0, seed=-3)
+
+
+def test_image_scaler():
+    model, inputs = one_node("ImageScaler", 9, normal(2, 3, 2, 2), scale=0.5, bias=[1.0, 2.0, 3.0])
+    assert_agrees(model, inputs)
 
 
 def test_an_attribute_that_is_not_built_is_refused_at_load():
