@@ -92,6 +92,8 @@ def _load(proto: ModelProto, folder: Path | None, limits: Limits, anchors: Seque
         raise InvalidModel("the model has no outputs; declare one, or anchor a tensor")
     graph = Graph(tuple(inputs), _needed(parsed.graph.nodes, outputs), outputs)
     signature = Signature(tuple(inputs.values()), _output_specs(proto, graph, inputs, limits))
+    for symbol, spec in zip(outputs, signature.outputs, strict=True):
+        symbol.declared = spec.dtype
     return Model(graph, signature, parsed.weight_bytes, limits)
 
 

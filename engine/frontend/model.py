@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from engine.limits import Limits
 from engine.signature import Signature
 from simulator.ir.constant import Constant
+from simulator.ir.dtypes import DType
 from simulator.ir.program import Mark, Origin, TensorType
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ class Symbol:
 
     name: str
     constant: Constant | None = None  # on a graph input, its default
+    declared: DType | None = None  # on an output of the model, the type that it must have
 
 
 @dataclass(frozen=True, eq=False)

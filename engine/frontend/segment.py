@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from engine.errors import InvalidModel
+from engine.frontend.declared import as_declared
 from engine.frontend.model import Graph, OnnxNode, Symbol
 from engine.frontend.parts import Part, split
 from engine.frontend.registry import Lowering
@@ -176,7 +177,7 @@ class Scope:
             if key:
                 record(trace, key, arguments, start, results)
         for symbol, result in zip(writes, results, strict=True):
-            self.values[symbol] = result
+            self.values[symbol] = result = as_declared(result, symbol.declared)
             if len(writes) > 1 and isinstance(result, Tensor) and result.value.name == name:
                 result.value.name = symbol.name
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from engine.errors import InvalidInput
+from engine.frontend.declared import as_declared
 from engine.frontend.model import Graph, Symbol
 from engine.frontend.parts import Part
 from engine.frontend.segment import Form, HostCall, paired
@@ -49,9 +50,14 @@ class SegmentedRun:
             arguments.insert(0, partial(self._subgraph, state))
         try:
             results = paired(call.node, call.function(*arguments))
+            return {
+                symbol: as_declared(
+                    np.asarray(x) if isinstance(x, np.generic) else x, symbol.declared
+                )
+                for symbol, x in results
+            }
         except DeviceError as fault:
             raise InvalidInput(f"{call.node.origin}: {fault}") from fault
-        return {s: np.asarray(x) if isinstance(x, np.generic) else x for s, x in results}
 
     def _subgraph(self, outer: State, graph: Graph, inputs: Sequence[Any]) -> list[Any]:
         state = {symbol: outer[symbol] for symbol in graph.captures if symbol in outer}
