@@ -9,6 +9,8 @@ from engine.frontend.ops.quantization import UINT8, dequantize
 from engine.frontend.registry import check_positive, chosen
 from engine.frontend.tensor import Tensor, apply, concatenate
 from simulator.expr.tree import Expr
+from simulator.ir.dtypes import is_float
+from simulator.ir.errors import DeviceError
 
 SHIFTS = {bits: range(0, 8, bits) for bits in (2, 4, 8)}
 # What the sixteen codes of bitsandbytes stand for. NF4 is from QLoRA (Dettmers et al., 2023).
@@ -78,6 +80,8 @@ def matmul_bitsandbytes(
 ) -> Tensor:
     """Blocks run on from one row to the next, and the high half of a byte comes first."""
     check_positive(K=K, N=N, block_size=block_size)
+    if not is_float(a.dtype):
+        raise DeviceError(f"it multiplies floats, got {a.dtype}")
     codes = _unpacked(packed, 4, packed.size, 2).flip(1).reshape([2 * packed.size])
     levels = a.like(chosen("quant_type", quant_type, {0: FP4, 1: NF4})).take(codes, 0)
     spread = scales.along(0, 2).broadcast_to((scales.size, block_size))
