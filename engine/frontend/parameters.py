@@ -79,8 +79,6 @@ class Input(NamedTuple):
             if get_origin(option) is Annotated:
                 option, read = Tensor, get_args(option)[1]
             classes.append(get_origin(option) or option)
-        if parameter.kind == parameter.VAR_POSITIONAL:
-            classes.append(NoneType)
         return cls(parameter.name, tuple(classes), read)
 
     def refusal(self, given: object) -> DeviceError:

@@ -20,7 +20,6 @@ from typing import Any, TypeVar
 from onnx import helper
 
 from engine.frontend.parameters import Input, built_values, checked_attribute
-from engine.frontend.parameters import Known as Known
 from simulator.ir.dtypes import DType
 from simulator.ir.errors import DeviceError
 

@@ -1,9 +1,10 @@
 """Seeded damage to a valid model and its inputs, of the kinds that exporters and callers do."""
 
 import random
+import warnings
 
 import numpy as np
-from onnx import AttributeProto, ModelProto, defs, helper, numpy_helper
+from onnx import AttributeProto, ModelProto, defs, helper, numpy_helper, printer
 
 from engine.errors import Refusal
 from engine.frontend.registry import LOWERINGS
@@ -25,7 +26,8 @@ def assert_only_refuses(model, inputs, mutants=6):
         try:
             mutant.is_refused()
         except Exception as fault:
-            raise AssertionError(f"not a refusal: {mutant.node}{mutant.inputs}") from fault
+            fault.add_note(f"on {printer.to_text(mutant.model)[:2000]}")
+            raise
 
 
 class Mutant:
@@ -40,9 +42,10 @@ class Mutant:
         self._declare_inputs()
 
     def is_refused(self):
-        """Any other fault passes."""
+        """Any other exception is raised."""
         try:
-            compiled(self.model, LIMITS).run(self.inputs)
+            with warnings.catch_warnings(action="ignore", category=np.exceptions.ComplexWarning):
+                compiled(self.model, LIMITS).run(self.inputs)
         except Refusal:
             return True
         return False

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from engine.frontend.parameters import Known, KnownInts
+from engine.frontend.parameters import KnownInts
 from engine.frontend.registry import chosen, operator
 from engine.frontend.tensor import Tensor, apply, emit, iota
 from simulator.expr import operations as ops
@@ -24,21 +24,19 @@ SOURCES: dict[str, Callable[[Expr, int], Expr] | None] = {
 @operator("Pad", since=11)
 def pad(
     x: Tensor,
-    pads: Known,
+    pads: KnownInts,
     fill: Tensor | None = None,
     axes: KnownInts | None = None,
     *,
     mode: str = "constant",
 ) -> Tensor:
     padded = range(x.ndim) if axes is None else list(map(x.axis, axes))
-    if pads.size != 2 * len(padded):
-        raise DeviceError(
-            f"pads {pads.tolist()} must have two entries for each of {len(padded)} axes"
-        )
-    widths = np.zeros((2, x.ndim), np.int64)
-    widths[:, padded] = np.reshape(pads, (2, len(padded)))
+    if len(pads) != 2 * len(padded):
+        raise DeviceError(f"pads {list(pads)} must have two entries for each of {len(padded)} axes")
+    widths = {axis: (pads[at], pads[len(padded) + at]) for at, axis in enumerate(padded)}
     before, after = [], []
-    for axis, (front, back) in enumerate(widths.T.tolist()):
+    for axis in range(x.ndim):
+        front, back = widths.get(axis, (0, 0))
         extent = front + x.shape[axis] + back
         if extent < 0:
             raise DeviceError(f"cannot crop {-front - back} from an axis of {x.shape[axis]}")
@@ -62,7 +60,7 @@ def pad(
 def pad_by_attribute(
     x: Tensor, *, pads: Sequence[int], mode: str = "constant", value: float = 0.0
 ) -> Tensor:
-    return pad(x, np.array(pads), x.like(value), mode=mode)
+    return pad(x, tuple(pads), x.like(np.array(value)), mode=mode)
 
 
 @operator("CenterCropPad")
@@ -72,4 +70,4 @@ def center_crop_pad(x: Tensor, shape: KnownInts, *, axes: Sequence[int] = ()) ->
         raise DeviceError(f"shape {list(shape)} must have one entry for each of {len(axes)} axes")
     growth = np.subtract(shape, list(map(x.extent, axes)))
     before = np.sign(growth) * (abs(growth) // 2)
-    return pad(x, np.concatenate([before, growth - before]), None, tuple(axes))
+    return pad(x, (*before.tolist(), *(growth - before).tolist()), None, tuple(axes))

@@ -110,7 +110,7 @@ def resize(
         if crops:
             outside.append(y.like((at < 0) | (at > a.old - 1), BOOL).along(a.axis, y.ndim))
     for beyond in outside:
-        y = apply(ops.select, y.like(extrapolation_value), y, beyond)
+        y = apply(ops.select, y.like(np.array(extrapolation_value)), y, beyond)
     if is_integer(x.dtype) and is_float(y.dtype):
         limits = ml_dtypes.iinfo(x.dtype)  # type: ignore[no-untyped-call]
         y = apply(ops.clamp, apply(ops.nearby_int, y), int(limits.min), int(limits.max))

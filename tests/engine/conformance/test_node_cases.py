@@ -4,6 +4,7 @@ The onnx package takes seconds to generate them, so they are made when a test ne
 as one parameter each whenever tests are collected.
 """
 
+import random
 import tomllib
 import warnings
 from collections import defaultdict
@@ -21,6 +22,7 @@ from engine.errors import UnsupportedOperators
 from engine.frontend.opsets import OLDEST
 from engine.frontend.registry import find_lowering
 from tests.support.models import assert_agrees
+from tests.support.mutations import assert_only_refuses
 
 GROUPS = tomllib.loads(Path(__file__).with_name("known_failures.toml").read_text())
 KNOWN = {
@@ -105,6 +107,14 @@ def by_operator(cases):
         if not others and sum(getattr(x, "size", 0) for x in inputs) < 5000:
             found[first.op_type].append(case)
     return found
+
+
+def test_a_damaged_case_runs_or_is_refused(cases):
+    for operator, own in by_operator(cases).items():
+        for case in random.Random(operator).choices(own, k=3):
+            names = [info.name for info in case.model.graph.input]
+            inputs = dict(zip(names, plain(case.data_sets[0][0]), strict=True))
+            assert_only_refuses(case.model, inputs)
 
 
 def test_spelling_out_the_default_of_every_attribute_changes_nothing(cases):

@@ -47,6 +47,7 @@ def test_an_attribute_of_the_wrong_type_is_refused_at_load(node, reason):
         ("s = SplitToSequence(x)  y = Neg(s)", 0, "input 'x' must be a tensor, got a sequence"),
         ("y = SequenceAt(x, k)", 0, "input 'items' must be a sequence, got a tensor"),
         ('y = MatMul("", x)', 0, "input 'a' must be a tensor, got nothing"),
+        ('y = Concat<axis = 0>(x, "", x)', 0, "input 'rest' must be a tensor, got nothing"),
         ("y = Reshape(x, k)", [1.5, 4], "input 'shape' must hold 64-bit integers, got [1.5, 4.0]"),
         ("y = Reshape(x, k)", np.array(["6"], object), "must hold real numbers, got object"),
         ("y, at = TopK(x, k)", [1, 2], "input 'k' must be one integer, got [1, 2]"),

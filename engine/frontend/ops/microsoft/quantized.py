@@ -92,7 +92,7 @@ _register_binary("QLinearMul", ops.multiply)
 
 @microsoft_operator("QLinearConcat")
 def quantized_concat(y_scale: Tensor, y_zero: Tensor, *triples: Tensor, axis: int) -> Tensor:
-    if not triples or len(triples) % 3 or None in triples:
+    if not triples or len(triples) % 3:
         raise DeviceError("each of its tensors needs a scale and a zero point after it")
     parts = map(dequantize, triples[::3], triples[1::3], triples[2::3])
     return concatenate([quantize(part, y_scale, y_zero) for part in parts], axis)

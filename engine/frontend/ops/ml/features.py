@@ -70,8 +70,8 @@ def feature_extractor(x: Tensor, indices: Tensor) -> Tensor:
 
 @ml_operator("FeatureVectorizer")
 def feature_vectorizer(*inputs: Tensor, inputdimensions: Ints) -> Tensor:
-    if not inputs or None in inputs:
-        raise DeviceError("it needs one input or more, with none left out")
+    if not inputs:
+        raise DeviceError("it needs one input or more")
     check_lengths(len(inputs), "input", inputdimensions=inputdimensions)
     parts = []
     for x, width in zip(map(as_rows, inputs), inputdimensions, strict=True):
