@@ -15,7 +15,7 @@ from engine.frontend.declared import as_declared
 from engine.frontend.model import Graph, OnnxNode, Symbol
 from engine.frontend.parts import Part, split
 from engine.frontend.registry import Lowering
-from engine.frontend.replay import record, replay, replay_key
+from engine.frontend.replay import find_recording, occasion_of, record, replay
 from engine.frontend.tensor import Tensor
 from engine.frontend.trace import Lowered, Rules, Trace
 from simulator.ir.constant import Constant
@@ -156,12 +156,13 @@ class Scope:
     def _lower(self, node: OnnxNode) -> None:
         trace, writes = self.trace, node.writes
         trace.name = name = writes[0].name if writes else ""
-        arguments = [self.read(symbol) for symbol in node.inputs]
-        key = node.kind and replay_key(trace, node.kind, arguments)
+        arguments = list(map(self.read, node.inputs))
+        occasion = occasion_of(trace, node.kind, arguments) if node.kind else None
         results: Sequence[Lowered]
-        if recording := trace.rules.recordings.find(key):
+        if occasion and (recording := find_recording(trace, occasion)):
             results = replay(trace, recording, arguments)
         else:
+            trace.touched.clear()
             start, given = len(trace.nodes), self._call(node, list(arguments))
             if isinstance(given, Inline):
                 self._splice(node, given)
@@ -174,8 +175,8 @@ class Scope:
                 trace.constant(x, symbol.name) if isinstance(x, np.ndarray) else x
                 for symbol, x in paired(node, given)
             ]
-            if key:
-                record(trace, key, arguments, start, results)
+            if occasion:
+                record(trace, occasion, arguments, start, results)
         for symbol, result in zip(writes, results, strict=True):
             self.values[symbol] = result = as_declared(result, symbol.declared)
             if len(writes) > 1 and isinstance(result, Tensor) and result.value.name == name:

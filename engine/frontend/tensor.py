@@ -58,7 +58,9 @@ class Tensor:
 
     @property
     def constant(self) -> Constant | None:
-        return self.value.constant
+        if constant := self.value.constant:
+            self.trace.touched.add(constant)
+        return constant
 
     def like(self, values: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
         """A constant in the same trace, by default of the same dtype."""

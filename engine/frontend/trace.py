@@ -38,6 +38,7 @@ class Trace:
         self.nodes: list[Node] = []
         self.name = ""  # for the values made from now on
         self._constants: dict[Constant, Tensor] = {}
+        self.touched: set[Constant] = set()  # those that the lowering made, or read the values of
         self.foldable: dict[Value, Constant] = {}  # left as steps, though their values are known
 
     def input(self, type: TensorType, name: str) -> Tensor:
@@ -47,6 +48,7 @@ class Trace:
 
     def constant(self, source: Array | Constant, name: str = "") -> Tensor:
         constant = source if isinstance(source, Constant) else Constant.of(source)
+        self.touched.add(constant)
         if constant not in self._constants:
             self._constants[constant] = Tensor(self, Value.of(constant, name or self.name))
         return self._constants[constant]
@@ -59,6 +61,7 @@ class Trace:
         results: Sequence[Constant] = ()
         sources = self._all_known(inputs)
         if sources is not None and primitive.pure and not primitive.bodies:
+            self.touched.update(sources)
             results = derive(primitive, sources, types)
             if self.rules.fold_all or _worth_folding(inputs, types):
                 name = _weight_name(inputs)
@@ -72,7 +75,10 @@ class Trace:
     def known(self, tensor: Tensor) -> Array | None:
         """A tensor's values, if they do not depend on the inputs."""
         constant = tensor.value.constant or self.foldable.get(tensor.value)
-        return None if constant is None else self._affordable(constant).evaluate()
+        if constant is None:
+            return None
+        self.touched.add(constant)
+        return self._affordable(constant).evaluate()
 
     def finish(self, outputs: Iterable[Tensor]) -> Program:
         self._constants, self.captured = {}, {}  # they point back here: leave no cycle behind
