@@ -7,8 +7,8 @@ from engine.dataflow import DataFlow
 from engine.frontend.load import ModelSource, load_model
 from engine.options import CompileOptions
 from engine.profile import Profile, profile_model
-from engine.profile.refusal import explaining_overflow
-from engine.runtime.compiled import CompiledModel
+from engine.profile.refusal import explain, explaining_overflow
+from engine.runtime.compiled import CompiledModel, Overflow
 from engine.runtime.steps import run_step, step_signature
 from engine.signature import Shapes
 from simulator.device import Device
@@ -42,7 +42,9 @@ class InferenceSession:
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Run one step. The arrays that come back are the caller's."""
-        with explaining_overflow(self._compiled):
+        try:
             if self._dataflow is None:
                 return self._compiled.run(inputs).outputs
             return run_step(self._compiled, self._dataflow, inputs).outputs
+        except Overflow as overflow:
+            raise explain(self._compiled, overflow) from None

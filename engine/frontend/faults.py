@@ -6,15 +6,21 @@ from contextlib import contextmanager
 from engine.errors import InvalidModel, LimitExceeded, Refusal
 from simulator.ir.errors import DeviceError
 
+FORESEEN = (DeviceError, MemoryError, RecursionError)
+
+
+def refusal(fault: Exception, doing: str, kind: type[Refusal] = InvalidModel) -> Refusal:
+    """What to raise for one of `FORESEEN`, met while `doing` something."""
+    if isinstance(fault, MemoryError):
+        return LimitExceeded(f"the host ran out of memory while {doing}")
+    if isinstance(fault, RecursionError):
+        return LimitExceeded(f"something is nested too deeply, found while {doing}")
+    return kind(f"while {doing}: {fault}")
+
 
 @contextmanager
 def refusing(doing: str, kind: type[Refusal] = InvalidModel) -> Iterator[None]:
-    """Turn what the device refuses, and what the host has no room for, into a refusal."""
     try:
         yield
-    except DeviceError as fault:
-        raise kind(f"while {doing}: {fault}") from fault
-    except MemoryError as fault:
-        raise LimitExceeded(f"the host ran out of memory while {doing}") from fault
-    except RecursionError as fault:
-        raise LimitExceeded(f"something is nested too deeply, found while {doing}") from fault
+    except FORESEEN as fault:
+        raise refusal(fault, doing, kind) from fault

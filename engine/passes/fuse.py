@@ -87,6 +87,8 @@ Operand = int | Constant
 
 
 def _fused(members: list[Node], shape: Shape, outside_reads: set[Value]) -> list[Node]:
+    if len(members) == 1 and _is_final(members[0], outside_reads):
+        return members
     made = dict.fromkeys([value for node in members for value in node.outputs])
     outputs = tuple([value for value in made if value in outside_reads])
     sources = list(dict.fromkeys([v for node in members for v in node.inputs if v not in made]))
@@ -101,11 +103,18 @@ def _fused(members: list[Node], shape: Shape, outside_reads: set[Value]) -> list
     return [node] if outputs else []
 
 
+def _is_final(node: Node, outside_reads: set[Value]) -> bool:
+    """Whether a map that joins no other has nothing to drop either."""
+    inputs = node.inputs
+    is_lean = len(set(inputs)) == len(inputs) and not any(map(_is_scalar, inputs))
+    return is_lean and outside_reads.issuperset(node.outputs)
+
+
 def _is_scalar(value: Value) -> bool:
-    constant = value.constant  # a recipe would keep its sources alive in the cache below
-    return bool(
-        constant and not constant.recipe and value.size == 1 and value.dtype.kind not in "Oc"
-    )
+    constant = value.constant
+    if constant is None or constant.recipe:  # a recipe would keep its sources in the cache below
+        return False
+    return value.size == 1 and value.dtype.kind not in "Oc"
 
 
 @lru_cache(maxsize=2048)

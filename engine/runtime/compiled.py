@@ -9,7 +9,7 @@ import numpy as np
 
 from engine.cache import Cache
 from engine.errors import DoesNotFit, InvalidInput, InvalidModel, Refusal
-from engine.frontend.faults import refusing
+from engine.frontend.faults import FORESEEN, refusal, refusing
 from engine.frontend.marks import marks_for
 from engine.frontend.model import Model, Symbol
 from engine.frontend.parts import Part
@@ -86,8 +86,9 @@ class CompiledModel:
     def run(self, inputs: Inputs, wanted: Wanted = None) -> RunResult:
         """Gives at least the `wanted` outputs. The cycles are those of the whole model."""
         try:
-            with refusing("running the model", InvalidInput):
-                return self.device.in_turn(self._run, inputs, wanted)
+            return self.device.in_turn(self._run, inputs, wanted)
+        except FORESEEN as fault:  # a context manager would add a tenth to a tiny model's run
+            raise refusal(fault, "running the model", InvalidInput) from fault
         except KernelFault as fault:
             known = self.model.signature.inputs_by_name
             sources = " and ".join(f"input {name!r}" for name in fault.inputs if name in known)
