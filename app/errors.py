@@ -1,6 +1,7 @@
 """The faults that arise outside the engine, and the HTTP answer that every fault earns."""
 
 import errno
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from starlette.responses import Response
 from engine.errors import Refusal, Unavailable
 
 MAX_MESSAGE = 8000  # characters; a message may quote what the caller sent
+TEXT_PATH = re.compile(r"/v1(/|$)|/v2/rerank|/classify")  # whose clients know OpenAI's errors
 
 
 class Unauthorized(Refusal):
@@ -25,6 +27,14 @@ class Forbidden(Refusal):
 
 class NotFound(Refusal):
     """There is no such model, version or session."""
+
+
+class UnknownModel(NotFound):
+    """There is no model of that name."""
+
+
+class InvalidField(Refusal):
+    """A field of a body is at fault, and the message begins with its name."""
 
 
 class Stalled(Refusal):
@@ -68,13 +78,32 @@ _HEADERS = {
     408: {"Connection": "close"},
     503: {"Retry-After": "1"},
 }
+_CODES: dict[type[Exception], str] = {
+    Unauthorized: "invalid_api_key",
+    UnknownModel: "model_not_found",
+}
 
 
-def error_response(error: Exception) -> Response:
+def error_response(error: Exception, path: str) -> Response:
     status, message = _explain(error)
     headers = error.headers if isinstance(error, HTTPException) else _HEADERS.get(status)
-    text = message[:MAX_MESSAGE].encode(errors="backslashreplace").decode()
-    return Response(orjson.dumps({"error": text}), status, headers, "application/json")
+    body = openai_error(error) if TEXT_PATH.match(path) else {"error": _printable(message)}
+    return Response(orjson.dumps(body), status, headers, "application/json")
+
+
+def openai_error(error: Exception) -> dict[str, Any]:
+    status, message = _explain(error)
+    fault = {
+        "message": _printable(message),
+        "type": "invalid_request_error" if status < 500 else "server_error",
+        "param": re.split("[.:]", message)[0] if isinstance(error, InvalidField) else None,
+        "code": _CODES.get(type(error)),
+    }
+    return {"error": fault}
+
+
+def _printable(message: str) -> str:
+    return message[:MAX_MESSAGE].encode(errors="backslashreplace").decode()
 
 
 def _explain(error: Exception) -> tuple[int, str]:
@@ -103,4 +132,5 @@ def describe_invalid(faults: Iterable[Mapping[str, Any]]) -> str:
 
 
 def as_refusal(error: ValidationError) -> Refusal:
-    return Refusal(describe_invalid(error.errors()))
+    kind = InvalidField if error.errors()[0]["loc"] else Refusal
+    return kind(describe_invalid(error.errors()))

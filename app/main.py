@@ -14,8 +14,17 @@ from app import VERSION
 from app.errors import error_response
 from app.http.access import Access
 from app.http.bodies import Bodies
-from app.http.gate import Gate
-from app.http.routes import console, inference, inspection, models, repository, server, sessions
+from app.http.gate import Gate, route_path
+from app.http.routes import (
+    console,
+    inference,
+    inspection,
+    models,
+    repository,
+    server,
+    sessions,
+    text,
+)
 from app.http.routes.dependencies import MODEL_PREFIXES, Services
 from app.pool import Pool
 from app.protocol.schemas import Error
@@ -24,7 +33,7 @@ from app.repository.sessions import Sessions
 from app.repository.store import Store
 from app.settings import Settings
 
-ROUTERS = [server.router, repository.router, sessions.router, console.router]
+ROUTERS = [server.router, repository.router, sessions.router, text.router, console.router]
 MODEL_ROUTERS = [
     inference.router,
     models.router,
@@ -82,4 +91,4 @@ def create_app(settings: Settings) -> FastAPI:
 
 
 async def _answer_fault(request: Request, error: Exception) -> Response:
-    return error_response(error)
+    return error_response(error, route_path(request.scope))

@@ -16,6 +16,7 @@ from app.protocol.documents import parse_object
 from app.settings import MIB, Settings
 from engine.errors import Overloaded, Refusal
 
+THREAD_BYTES = 64 << 10  # from here on, checking a body leaves the event loop
 PATIENCE_SECONDS = 0.02  # most small bodies, and answers, come before it is worth watching them
 
 Schema = TypeVar("Schema", bound=BaseModel)
@@ -51,14 +52,8 @@ class Bodies:
     async def parse(
         self, request: Request, schema: type[Schema], setting: str = "max_request_bytes"
     ) -> Schema:
-        """A JSON body, whatever its Content-Type. No body is an empty object."""
         with self.open(request, setting) as body:
-            text = await body.read() or b"{}"
-            document = await asyncio.to_thread(parse_object, text, self.settings)
-        try:
-            return schema.model_validate(document)
-        except ValidationError as error:
-            raise as_refusal(error) from error
+            return await body.parse(schema)
 
 
 class Body:
@@ -86,6 +81,18 @@ class Body:
         while self._has_more:
             chunks.append(self._hold(await self._next_chunk()))
         return b"".join(chunks)
+
+    async def parse(self, schema: type[Schema]) -> Schema:
+        """JSON, whatever the Content-Type. No body is an empty object."""
+        text = await self.read() or b"{}"
+
+        def validate() -> Schema:
+            try:
+                return schema.model_validate(parse_object(text, self._bodies.settings))
+            except ValidationError as error:
+                raise as_refusal(error) from error
+
+        return validate() if len(text) < THREAD_BYTES else await asyncio.to_thread(validate)
 
     async def stream(self) -> AsyncIterator[bytes]:
         inflater = _Inflater(self._encoding.decode("latin-1")) if self._encoding else None

@@ -8,7 +8,7 @@ import time
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from app.errors import error_response
+from app.errors import TEXT_PATH, error_response
 from app.http.access import Access, Headers
 from app.logs import bugs, log, request_id
 
@@ -22,6 +22,10 @@ def choose_id(headers: Headers) -> bytes:
     if id and _CALLERS_ID.fullmatch(id):
         return id
     return b"%b-%d" % (_SERVERS_MARK, next(_request_numbers))
+
+
+def route_path(scope: Scope) -> str:
+    return str(scope["path"].removeprefix(scope.get("root_path", "")))
 
 
 class Gate:
@@ -43,7 +47,7 @@ class Gate:
                 message["headers"] = [*message["headers"], (b"x-request-id", id)]
             await send(message)
 
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        path = route_path(scope)
         try:
             self._access.check(path, headers)
             await self._app(scope, receive, send_with_id)
@@ -51,12 +55,13 @@ class Gate:
             if status:
                 raise
             # The message may quote a tensor's values, so the log gets only the kind.
-            response, fault = error_response(error), type(error).__name__
+            response, fault = error_response(error, path), type(error).__name__
             if response.status_code == 500:
                 bugs.report(error)
             await response(scope, receive, send_with_id)
 
-        is_routine = scope["method"] in ("GET", "HEAD") or path.endswith("/infer")
+        is_inference = path.endswith("/infer") or TEXT_PATH.match(path)
+        is_routine = scope["method"] in ("GET", "HEAD") or is_inference
         level = logging.DEBUG if is_routine and status < 400 else logging.INFO
         if log.isEnabledFor(level):
             fields = {"method": scope["method"], "path": path, "status": status, "fault": fault}

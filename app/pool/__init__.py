@@ -1,5 +1,6 @@
 """Devices as worker processes, and the scheduler that feeds them. See docs/scheduling.md."""
 
+from app.pool.errand import Errand
 from app.pool.model import PooledModel
 from app.pool.pool import Pool
 from app.pool.scheduler import Reply
@@ -8,6 +9,7 @@ from app.pool.stats import DeviceStatus, ModelStats
 
 __all__ = [
     "DeviceStatus",
+    "Errand",
     "ModelSpec",
     "ModelStats",
     "Pool",

@@ -10,6 +10,7 @@ from engine.batching.ruling import Ruling
 from engine.errors import EngineError, InternalError
 from engine.options import CompileOptions
 from engine.signature import Shapes, Signature
+from engine.text.description import TextDescription
 
 SLICE_SECONDS = 0.003  # of unmerged requests to one message
 OUT_OF_MEMORY = 12  # a worker's exit status
@@ -22,6 +23,7 @@ class Description:
     signature: Signature
     weight_bytes: int
     batching: Ruling
+    text: TextDescription
     file_stamp: tuple[int, int]  # size and time of modification
 
 
@@ -50,20 +52,33 @@ class Inspect:
     options: CompileOptions | None
 
 
+@dataclass(frozen=True)
+class Tokenize:
+    """Answered by `Encoder.tokenize`."""
+
+    model: int
+    texts: Sequence[str]
+    query: str | None
+    prompt_name: str | None
+
+
 class Infer(NamedTuple):
     """Answered with `Inferred`."""
 
     model: int
     calls: list[Call]
     groups: list[int]  # how many calls each member of a joined run merges. Empty: one by one.
+    tokens: list[range]  # of each call, if they are texts. See `Tokenized`.
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Plain tuples pickle several times as fast as named ones."""
-        return _infer, (self.model, list(map(tuple, self.calls)), self.groups)
+        return _infer, (self.model, list(map(tuple, self.calls)), self.groups, self.tokens)
 
 
-def _infer(model: int, calls: list[tuple[Any, ...]], groups: list[int]) -> Infer:
-    return Infer(model, list(map(Call._make, calls)), groups)
+def _infer(
+    model: int, calls: list[tuple[Any, ...]], groups: list[int], tokens: list[range]
+) -> Infer:
+    return Infer(model, list(map(Call._make, calls)), groups, tokens)
 
 
 class Inferred(NamedTuple):
@@ -73,7 +88,7 @@ class Inferred(NamedTuple):
     rulings: Sequence[Ruling] = ()  # for each group
 
 
-Task = Load | Drop | Inspect | Infer
+Task = Load | Drop | Inspect | Tokenize | Infer
 
 
 class Answer(NamedTuple):

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Hashable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from app.pool.batcher import Batcher
 from app.pool.messages import Description
@@ -15,6 +16,7 @@ from app.pool.stats import ModelStats
 from engine.batching.execution import Tensors, count_samples
 from engine.batching.ruling import Ruling
 from engine.signature import Signature
+from engine.text.description import TextDescription
 
 log = logging.getLogger("ipuserve.pool")
 
@@ -26,13 +28,15 @@ class PooledModel:
 
     signature: Signature
     batching: Ruling
+    text: TextDescription
+    modified: int  # when its file was written, in seconds since the epoch
 
     def __init__(self, spec: ModelSpec, max_batch: int) -> None:
         self.id = next(_ids)
         self.spec = spec
         self.stats = ModelStats()
         self.queue = RequestQueue()
-        self.unfinished: set[asyncio.Future[object]] = set()
+        self.unfinished: set[asyncio.Future[Any]] = set()
         self.is_open = True  # to new requests
         self.merges = False
         self.has_samples = False
@@ -49,14 +53,16 @@ class PooledModel:
     def labels(self) -> dict[str, str]:
         return {"model": self.spec.name, "version": self.spec.version}
 
-    def move(self, *, path: Path, version: str) -> None:
-        """Follow the files to their new place."""
-        self.spec = replace(self.spec, path=path, version=version)
+    def move(self, folder: Path) -> None:
+        """Follow the files to the folder of their version."""
+        path = folder / self.spec.path.relative_to(self.spec.folder or self.spec.path.parent)
+        self.spec = replace(self.spec, path=path, folder=folder, version=folder.name)
 
     def describe(self, description: Description) -> None:
         self.signature = description.signature
         self.weight_bytes = description.weight_bytes
         self.file_stamp = description.file_stamp
+        self.text, self.modified = description.text, self.file_stamp[1] // 10**9
         scheduling = self.spec.scheduling
         self.has_samples = (
             self.spec.dataflow is None

@@ -2,10 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+from app.pool.errand import Errand
 from app.pool.messages import Inspect
 from app.pool.model import PooledModel
 from app.pool.queue import Request
@@ -20,6 +21,8 @@ from engine.signature import Shapes
 if TYPE_CHECKING:
     from engine.profile import Profile
     from engine.profile.graph import GraphView
+
+Result = TypeVar("Result")
 
 
 class Pool:
@@ -112,6 +115,28 @@ class Pool:
             request.timer = self._loop.call_later(seconds, act, model, request)
         return future
 
+    def begin(
+        self, model: PooledModel, work: Callable[[Errand], Coroutine[Any, Any, Result]]
+    ) -> asyncio.Task[Result]:
+        """Start an errand, or raise `Overloaded`. Cancelling the task drops its queued steps."""
+        try:
+            self._check_room(model)
+        except Overloaded:
+            model.stats.add_failure("REJECTED")
+            raise
+
+        def finish(task: asyncio.Future[Any]) -> None:
+            model.unfinished.remove(task)
+            model.queue.errands -= 1
+            errand.finish(task)
+
+        errand = Errand(model, self.settings, self._enqueue)
+        task = asyncio.create_task(work(errand))
+        model.unfinished.add(task)
+        model.queue.errands += 1
+        task.add_done_callback(finish)
+        return task
+
     async def profile(
         self,
         model: PooledModel,
@@ -141,15 +166,21 @@ class Pool:
         return Request(work, self._loop.create_future(), time.monotonic_ns())
 
     def _accept(self, model: PooledModel, request: Request) -> asyncio.Future[Any]:
+        self._check_room(model)
+        return self._enqueue(model, request)
+
+    def _check_room(self, model: PooledModel) -> None:
         if not self.ready:
             raise Overloaded("the server is stopping and takes no new work")
         if not model.is_open:
             raise Overloaded(f"{model} has been unloaded")
-        if len(model.queue) >= self.settings.max_queue:
+        if model.queue.callers >= self.settings.max_queue:
             raise Overloaded(
-                f"{model} has {len(model.queue):,} requests waiting, which is the limit "
+                f"{model} has {model.queue.callers:,} requests waiting, which is the limit "
                 "(--max-queue); try again shortly"
             )
+
+    def _enqueue(self, model: PooledModel, request: Request) -> asyncio.Future[Any]:
         model.unfinished.add(request.future)
         request.future.add_done_callback(partial(self._on_done, model, request))
         self._scheduler.enqueue(model, request)
@@ -162,7 +193,7 @@ class Pool:
             request.timer = None  # it refers to the request
         if future.cancelled():
             self._scheduler.withdraw(model, request)
-            if isinstance(request.work, Call):
+            if request.is_inference:
                 model.stats.add_failure("CANCELED", time.monotonic_ns() - request.arrived_ns)
 
     async def _drain(self, models: list[PooledModel]) -> None:

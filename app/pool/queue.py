@@ -7,15 +7,17 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
-from app.pool.messages import Inspect
+from app.pool.messages import Inspect, Tokenize
 from engine.batching.execution import Call
+
+Work = Call | Inspect | Tokenize
 
 
 @dataclass(slots=True, eq=False)
 class Request:
     """An inference, an inspection, or with no `work` a wait for the model to be on some device."""
 
-    work: Call | Inspect | None
+    work: Work | None
     future: asyncio.Future[Any]
     arrived_ns: int
     level: int = 0  # lower goes first
@@ -24,6 +26,14 @@ class Request:
     timer: asyncio.TimerHandle | None = None
     expired: bool = False
     suspect: bool = False  # a worker has died under it, so it runs alone
+    is_step: bool = False  # of an `Errand`
+    tokens: range | None = None  # makes a call that of a text
+    sent_ns: int = 0
+
+    @property
+    def is_inference(self) -> bool:
+        """Whether it is a request to the statistics."""
+        return isinstance(self.work, Call) and not self.is_step
 
 
 class RequestQueue:
@@ -31,6 +41,13 @@ class RequestQueue:
 
     def __init__(self) -> None:
         self._levels: dict[int, OrderedDict[Request, None]] = {}
+        self.errands = 0  # under way
+        self._steps = 0
+
+    @property
+    def callers(self) -> int:
+        """An errand is one, however many of its steps wait."""
+        return len(self) - self._steps + self.errands
 
     def __len__(self) -> int:
         return sum(map(len, self._levels.values()))
@@ -53,20 +70,24 @@ class RequestQueue:
             self._levels = dict(sorted({**self._levels, request.level: OrderedDict()}.items()))
         level = self._levels[request.level]
         level[request] = None
+        self._steps += request.is_step
         if in_front:
             level.move_to_end(request, last=False)
 
     def remove(self, request: Request) -> None:
         del self._levels[request.level][request]
+        self._steps -= request.is_step
 
     def first(self, count: int) -> list[Request]:
         return list(islice(self, count))
 
     def first_calls(self, count: int) -> list[Request]:
-        """The head, and the inferences that follow it, up to `count` in all."""
-        group = []
+        """The head, and the inferences that follow it, up to `count`. All are texts, or none."""
+        group, of_tensors = [], self.head.tokens is None
         for request in islice(self, count):
             if request.suspect or not isinstance(request.work, Call):
+                break
+            if (request.tokens is None) != of_tensors:
                 break
             group.append(request)
         return group or [self.head]

@@ -14,7 +14,7 @@ from app.logs import bugs
 from app.pool.batcher import Batch
 from app.pool.channel import MAX_JOBS
 from app.pool.device import Job, PoolDevice, log
-from app.pool.messages import Description, Infer, Inferred, Inspect, Load
+from app.pool.messages import Description, Infer, Inferred, Load
 from app.pool.model import PooledModel
 from app.pool.queue import Request
 from app.pool.settings import PoolSettings
@@ -61,7 +61,7 @@ class Scheduler:
         self.withdraw(model, request)
         if not request.future.done():
             request.future.set_exception(error)
-            if isinstance(request.work, Call):
+            if request.is_inference:
                 model.stats.add_failure(reason, time.monotonic_ns() - request.arrived_ns)
 
     def expire(self, model: PooledModel, request: Request) -> None:
@@ -143,9 +143,10 @@ class Scheduler:
         return None
 
     def _send(self, device: PoolDevice, model: PooledModel, batch: Batch) -> None:
-        requests, groups = batch
+        (requests, groups), now = batch, time.monotonic_ns()
         for request in requests:
             model.queue.remove(request)
+            request.sent_ns = now
         del self._turns[model]
         if model.queue:
             self._turns[model] = None
@@ -153,12 +154,13 @@ class Scheduler:
         match requests[0].work:
             case None:
                 _settle(requests[0], None)
-            case Inspect() as task:
-                device.send(Job(model, task, requests))
             case Call():
                 calls = cast(list[Call], [request.work for request in requests])
                 expected = model.batcher.request_seconds * len(calls)
-                device.send(Job(model, Infer(model.id, calls, groups), requests, expected))
+                tokens = [request.tokens for request in requests if request.tokens is not None]
+                device.send(Job(model, Infer(model.id, calls, groups, tokens), requests, expected))
+            case task:
+                device.send(Job(model, task, requests))
 
     def _wake_within(self, seconds: float) -> None:
         when = self._loop.time() + seconds
@@ -278,8 +280,10 @@ def _reply(job: Job, run: Execution, requests: list[Request], now_ns: int) -> No
     for at, request in enumerate(requests):
         if not request.future.done():
             request.future.set_result(Reply(run.outputs[at], run.cycles, run.seconds, samples))
-            stats.add(run)
             stats.inference_count += request.samples
+            if request.is_step:
+                continue
+            stats.add(run)
             stats.success_ns += now_ns - request.arrived_ns
             stats.queue_ns += job.started_ns - request.arrived_ns
 

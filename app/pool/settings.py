@@ -8,6 +8,7 @@ from app.pool import system
 from engine.dataflow import DataFlow
 from engine.limits import Limits
 from engine.options import CompileOptions
+from engine.text.description import TextOptions
 from simulator.chip.target import find_target
 
 
@@ -85,6 +86,8 @@ class ModelSpec:
     name: str
     version: str
     path: Path
+    folder: Path | None = None  # of the version, which may hold a tokenizer
+    text: TextOptions = field(default_factory=TextOptions)
     options: CompileOptions = field(default_factory=CompileOptions)
     dataflow: DataFlow | None = None
     scheduling: Scheduling = field(default_factory=Scheduling)

@@ -20,8 +20,10 @@ from app.pool.messages import (
     Inspect,
     Load,
     Task,
+    Tokenize,
 )
 from app.pool.settings import PoolSettings
+from app.pool.text_tasks import TextSide
 from engine.batching.ruling import Ruling
 from engine.batching.runner import Outcome, Runner
 from engine.errors import EngineError, InternalError, InvalidModel, InvalidOption
@@ -62,6 +64,7 @@ class Workbench:
         self._progress = progress
         self._device = self._make_device()
         self._runners: dict[int, Runner] = {}
+        self._texts: dict[int, TextSide] = {}
         self._bugs = _Tracebacks()
         logging.getLogger("ipuserve").addHandler(self._bugs)
         self._unswept = 0  # compiles
@@ -106,6 +109,9 @@ class Workbench:
     def _perform(self, task: Task) -> Any:
         if isinstance(task, Infer):
             return self._device.in_turn(self._infer, task)
+        if isinstance(task, Tokenize):
+            encoder = self._texts[task.model].encoder
+            return encoder.tokenize(task.texts, task.query, task.prompt_name)
         self._progress.begin_step(Phase.COMPILE)
         match task:
             case Load():
@@ -114,6 +120,7 @@ class Workbench:
                 return self._inspect(task)
             case Drop():
                 self._runners.pop(task.model, None)
+                self._texts.pop(task.model, None)
                 self._device.arena.grow(0)  # it may have been this model that made it large
                 self._unswept = COMPILES_PER_SWEEP
                 return None
@@ -142,7 +149,8 @@ class Workbench:
         else:
             signature, ruling = model.signature, runner.prover.forecast()
         self._runners[task.model] = runner
-        return Description(signature, model.weight_bytes, ruling, stamp)
+        text = self._texts[task.model] = TextSide(spec, compiled)
+        return Description(signature, model.weight_bytes, ruling, text.description, stamp)
 
     def _inspect(self, task: Inspect) -> Any:
         compiled = self._runners[task.model].compiled
@@ -158,7 +166,13 @@ class Workbench:
     def _infer(self, task: Infer) -> Inferred:
         if self._progress.is_recalled:
             return Inferred([])
-        runner = self._runners[task.model]
+        if not task.tokens:
+            return self._run_calls(self._runners[task.model], task)
+        text = self._texts[task.model]
+        outcomes, rulings = self._run_calls(text.runner, task)
+        return Inferred(text.answers(outcomes, task.tokens), rulings)
+
+    def _run_calls(self, runner: Runner, task: Infer) -> Inferred:
         if task.groups:
             try:
                 return self._infer_groups(runner, task)

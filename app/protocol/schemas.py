@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from app.pool import DeviceStatus
 from engine.batching.ruling import Ruling
 from engine.options import CompileOptions, Partials, Precision, Recompute
+from engine.text.description import Pooling, TextOptions
 
 Parameters = dict[str, Any]
 State = Literal["READY", "UNAVAILABLE"]
@@ -150,6 +151,24 @@ class OptionChanges(BaseModel):
     def applied_to(self, options: CompileOptions) -> CompileOptions:
         changes = self.model_dump(include=set(OptionChanges.model_fields), exclude_none=True)
         return replace(options, **changes)
+
+
+class UploadOptions(OptionChanges):
+    """The query of an upload. Each is also a flag of `ipuserve deploy`."""
+
+    pooling: Pooling | None = Field(None, description="How tokens become one embedding.")
+    normalize: bool | None = Field(
+        None, description="Whether embeddings have length 1. Giving a pooling turns it on."
+    )
+    max_length: int | None = Field(
+        None, gt=0, lt=2**31, description="The tokens at which a text is cut, or the context."
+    )
+
+    @property
+    def text(self) -> TextOptions:
+        return TextOptions(
+            pooling=self.pooling, normalize=self.normalize, max_length=self.max_length
+        )
 
 
 class SessionRequest(BaseModel):

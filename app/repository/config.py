@@ -10,8 +10,9 @@ from google.protobuf import json_format, text_format
 
 from app.pool import QueuePolicy, Scheduling
 from app.repository.config_schema import ModelConfig, enum_name
+from app.repository.layout import MODEL_FILE, USUAL_MODEL_FILES
 from app.repository.names import path_within, read_text_within
-from app.repository.store import CONFIG_FILE, MODEL_FILE
+from app.repository.store import CONFIG_FILE
 from engine.errors import InvalidModel
 
 _REFUSED = (
@@ -79,7 +80,9 @@ class Config:
 
     def model_file(self, version_folder: Path) -> Path:
         named = self.message.default_model_filename
-        path = path_within(version_folder, named) if named else version_folder / MODEL_FILE
+        usual = (version_folder / name for name in USUAL_MODEL_FILES)
+        found = next(filter(Path.exists, usual), version_folder / MODEL_FILE)
+        path = path_within(version_folder, named) if named else found
         if path.is_dir():
             path /= MODEL_FILE
         if not path.is_file():

@@ -2,7 +2,9 @@
 
 import onnx.parser
 
-from app.repository.store import MODEL_FILE, Store, seal
+from app.repository.layout import MODEL_FILE
+from app.repository.records import VersionRecord
+from app.repository.store import Store, seal
 from engine.options import CompileOptions
 
 NAME = "add"
@@ -15,5 +17,5 @@ add (float[2] a, float[2] b) => (float[2] sum) { [add] sum = Add(a, b) }
 def add_example(store: Store) -> None:
     with store.staging() as folder:
         (folder / MODEL_FILE).write_bytes(onnx.parser.parse_model(_MODEL).SerializeToString())
-        seal(folder, CompileOptions())
+        seal(folder, VersionRecord(options=CompileOptions()))
         store.add_version(NAME, folder)

@@ -7,13 +7,15 @@ from typing import Literal, Self
 from pydantic import BaseModel, ValidationError
 
 from app.errors import describe_invalid
+from app.repository.layout import MODEL_FILE
 from engine.dataflow import AnchorReturnType, DataFlow
 from engine.errors import InvalidModel, InvalidOption
 from engine.options import CompileOptions
+from engine.text.description import TextOptions
 
 
 class Record(BaseModel):
-    format: Literal[1] = 1
+    format: int
 
     @classmethod
     def read(cls, path: Path) -> Self | None:
@@ -38,19 +40,27 @@ class Record(BaseModel):
 
 
 class VersionRecord(Record):
-    """Marks a version as uploaded."""
+    """Marks a version as uploaded. Format 1 had neither `file` nor `text`."""
 
+    format: Literal[1, 2] = 2
+    file: str = MODEL_FILE
     options: CompileOptions
-    digest: str  # of the files' names and contents
+    text: TextOptions = TextOptions()
+    digest: str = ""  # of the files' names and contents, once they are sealed
+
+    def is_like(self, other: "VersionRecord") -> bool:
+        return self.model_copy(update={"format": other.format}) == other
 
 
 class ModelRecord(Record):
     """Outlives its model, so that a number is never given twice."""
 
+    format: Literal[1] = 1
     last_version: int
 
 
 class SessionRecord(Record):
+    format: Literal[1] = 1
     model: str
     version: str
     batches_per_step: int

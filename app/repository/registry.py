@@ -13,17 +13,18 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from app.errors import Conflict, NotFound, NotReady
+from app.errors import Conflict, NotFound, NotReady, UnknownModel
 from app.logs import bugs, log
 from app.pool import Pool
 from app.repository.config import Config
+from app.repository.layout import MODEL_FILE
 from app.repository.names import MODEL_NAME, check_model_name
+from app.repository.records import VersionRecord
 from app.repository.served import Served, load_version, locate
-from app.repository.store import MODEL_FILE, RECORD_FILE, Store, seal, version_numbers
+from app.repository.store import RECORD_FILE, Store, seal, version_numbers
 from app.repository.uploads import write_encoded
 from app.settings import Settings
 from engine.errors import EngineError, InternalError, InvalidModel
-from engine.options import CompileOptions
 
 UNLOADED = "unloaded"
 NOT_CHOSEN = "left out by version_policy"
@@ -99,7 +100,7 @@ class Registry:
         if not self.current(name):
             await self._freshen(name)
         if name not in self._entries:
-            raise NotFound(f"there is no model {name!r}; GET /v2/models lists them")
+            raise UnknownModel(f"there is no model {name!r}; GET /v2/models lists them")
         return self._entries[name]
 
     async def entries(self) -> list[Entry]:
@@ -115,9 +116,9 @@ class Registry:
         """As things stand, without waiting for any load."""
         return [served for entry in self._entries.values() for served in entry.served.values()]
 
-    async def upload(self, name: str, staged: Path, options: CompileOptions) -> tuple[Served, bool]:
+    async def upload(self, name: str, staged: Path, record: VersionRecord) -> tuple[Served, bool]:
         """The version that has these files, and whether it is new."""
-        record = await asyncio.to_thread(seal, staged, options)
+        record = await asyncio.to_thread(seal, staged, record)
         async with self._lock(name):
             if version := self._store.latest_like(name, record):
                 await self._follow_disk(name, wake=True)
@@ -129,6 +130,7 @@ class Registry:
         served = await load_version(self._pool, replace(spec, version=""), config, self._settings)
         async with self._lock(name):
             try:
+                served.check_text_options()
                 version = await asyncio.to_thread(self._store.add_version, name, staged)
             except BaseException:
                 await self._pool.unload(served.model)

@@ -15,14 +15,15 @@ from app.protocol.interface import Interface
 from app.protocol.outline import checked_shape
 from app.protocol.tensors import from_binary
 from app.repository.config import Config
-from app.repository.names import read_within
+from app.repository.names import path_within, read_within
 from app.repository.reconcile import build_interface
 from app.repository.records import VersionRecord
-from app.repository.store import CONFIG_FILE, MODEL_FILE, RECORD_FILE
+from app.repository.store import CONFIG_FILE, RECORD_FILE
 from app.settings import Settings
 from engine.errors import InvalidModel, LimitExceeded, Refusal
 from engine.options import CompileOptions
 from engine.signature import TensorSpec
+from engine.text.description import TextOptions
 from simulator.ir.dtypes import STRING, Array
 
 
@@ -48,9 +49,14 @@ class Served:
             model.spec.scheduling.insists or model.batching.proved is not False
         )
 
+    def check_text_options(self) -> None:
+        """An upload that gives any means to take text, so it fails if it cannot."""
+        if self.model.spec.text != TextOptions() and not self.model.text.tasks:
+            raise InvalidModel(f"model {self.name!r} takes no text: {self.model.text.reason}")
+
     def move(self, folder: Path) -> None:
         """Follow an upload from where it was staged to its numbered folder."""
-        self.model.move(path=folder / MODEL_FILE, version=folder.name)
+        self.model.move(folder)
         self.interface = replace(self.interface, version=folder.name)
 
 
@@ -65,7 +71,9 @@ def locate(name: str, folder: Path, shared: Config | None = None) -> tuple[Model
     spec = ModelSpec(
         name=name,
         version=folder.name,
-        path=folder / MODEL_FILE if record else config.model_file(folder),
+        path=path_within(folder, record.file) if record else config.model_file(folder),
+        folder=folder,
+        text=record.text if record else TextOptions(),
         options=record.options if record else CompileOptions(enforce_memory=False),
         scheduling=config.scheduling,
     )

@@ -62,7 +62,11 @@ class Sessions:
         spec, _ = await asyncio.to_thread(locate, record.model, folder)
         # A session speaks of the graph's own tensors, so the config's view does not apply.
         spec = replace(
-            spec, options=record.options, dataflow=record.dataflow, scheduling=Scheduling()
+            spec,
+            options=record.options,
+            dataflow=record.dataflow,
+            scheduling=Scheduling(),
+            folder=None,
         )
         served = await load_version(self._pool, spec, Config(folder), self._settings)
         return Session(id, record, served)

@@ -24,9 +24,8 @@ from app.repository.names import MODEL_NAME, SESSION_ID, VERSION
 from app.repository.records import ModelRecord, SessionRecord, VersionRecord, flush
 from app.settings import Settings
 from engine.errors import InvalidModel
-from engine.options import CompileOptions
 
-MODEL_FILE, CONFIG_FILE, RECORD_FILE = "model.onnx", "config.pbtxt", "ipuserve.json"
+CONFIG_FILE, RECORD_FILE = "config.pbtxt", "ipuserve.json"
 
 
 class Store:
@@ -103,7 +102,8 @@ class Store:
         """The latest version, if it has the same files and options."""
         for version in version_numbers(self.root / name)[-1:]:
             with suppress(InvalidModel):
-                if VersionRecord.read(self.root / name / version / RECORD_FILE) == record:
+                latest = VersionRecord.read(self.root / name / version / RECORD_FILE)
+                if latest and latest.is_like(record):
                     return version
         return None
 
@@ -216,7 +216,7 @@ def version_numbers(folder: Path) -> list[str]:
     return []
 
 
-def seal(staged: Path, options: CompileOptions) -> VersionRecord:
+def seal(staged: Path, record: VersionRecord) -> VersionRecord:
     """Give staged files their record, and put them all on the disk."""
     digest = hashlib.sha256()
     for path in sorted(staged.rglob("*")):
@@ -225,6 +225,6 @@ def seal(staged: Path, options: CompileOptions) -> VersionRecord:
                 digest.update(bytes(path.relative_to(staged)) + b"\0")
                 digest.update(hashlib.file_digest(file, "sha256").digest())
         flush(path)
-    record = VersionRecord(options=options, digest=digest.hexdigest())
+    record = record.model_copy(update={"digest": digest.hexdigest()})
     record.write(staged / RECORD_FILE)
     return record

@@ -10,16 +10,20 @@ from typing import BinaryIO
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
+from app.repository.layout import MODEL_FILE, choose_model
 from app.repository.names import path_within
-from app.repository.store import MODEL_FILE, RECORD_FILE
+from app.repository.store import RECORD_FILE
 from app.settings import Settings
 from engine.errors import InvalidModel, LimitExceeded, Refusal
 
 
 async def receive_upload(
     chunks: AsyncIterator[bytes], content_type: str, folder: Path, settings: Settings
-) -> None:
-    """The body is the model, or multipart with its other files. It is never whole in memory."""
+) -> str:
+    """The body is the model, or multipart with its other files. It is never whole in memory.
+
+    Returns the name that the model's file has in `folder`.
+    """
     kind, options = parse_options_header(content_type)
     with closing(_Files(folder, settings)) as files:
         if kind.lower() != b"multipart/form-data":
@@ -28,10 +32,18 @@ async def receive_upload(
                 await asyncio.to_thread(files.write, chunk)
         else:
             await _receive_parts(chunks, options.get(b"boundary", b""), files)
-    model = folder / _choose_model(files.names)
+    chosen = choose_model(files.names)
+    if chosen is None or (folder / MODEL_FILE).is_dir():
+        raise InvalidModel(
+            f"the upload needs exactly one file that ends in .onnx, got {files.names}"
+        )
+    model = folder / chosen
     if not model.stat().st_size:
         raise InvalidModel("the model is empty; send its file, as in: curl -T model.onnx URL")
+    if model.parent != folder and len(list(model.parent.iterdir())) > 1:
+        return chosen  # what lies beside it may be its external data
     model.rename(folder / MODEL_FILE)
+    return MODEL_FILE
 
 
 def write_encoded(encoded: Mapping[str, str], folder: Path, settings: Settings) -> None:
@@ -43,17 +55,6 @@ def write_encoded(encoded: Mapping[str, str], folder: Path, settings: Settings) 
                 files.write(base64.b64decode("".join(text.split()), validate=True))
             except ValueError as error:
                 raise InvalidModel(f"the file {name!r} is not valid base64: {error}") from error
-
-
-def _choose_model(names: list[str]) -> str:
-    models = [name for name in names if name.lower().endswith(".onnx")]
-    if MODEL_FILE in models:
-        return MODEL_FILE
-    if len(candidates := models or names) != 1 or any(
-        n.startswith(f"{MODEL_FILE}/") for n in names
-    ):
-        raise InvalidModel(f"the upload needs exactly one file that ends in .onnx, got {names}")
-    return candidates[0]
 
 
 class _Files:

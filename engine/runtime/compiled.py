@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
+from copy import copy
+from dataclasses import replace
 from typing import Any
 from weakref import WeakSet
 
@@ -108,6 +110,12 @@ class CompiledModel:
     def trace(self, shapes: Shapes, *, fold_all: bool = False) -> Segment:
         """The first segment as it is traced, before any pass."""
         return self.device.in_turn(self._trace_first, checked_shapes(self.model, shapes), fold_all)
+
+    def unenforced(self) -> "CompiledModel":
+        """The same executables and meter, for callers who are served whether or not it fits."""
+        twin = copy(self)
+        twin.options = replace(self.options, enforce_memory=False)
+        return twin
 
     def admits(self, executable: Executable) -> bool:
         return executable.compiled.estimate.fits or not self.options.enforce_memory

@@ -8,6 +8,7 @@ from app.http.routes.dependencies import ADMIN, App, Name, Version
 from app.http.routes.models import describe
 from app.protocol import schemas
 from app.repository.names import check_model_name
+from app.repository.records import VersionRecord
 from app.repository.registry import Entry
 from app.repository.uploads import receive_upload
 from engine.errors import Refusal
@@ -60,7 +61,7 @@ async def list_models(app: App) -> schemas.Models:
 )
 async def upload(
     name: Name,
-    options: Annotated[schemas.OptionChanges, Query()],
+    options: Annotated[schemas.UploadOptions, Query()],
     request: Request,
     response: Response,
     app: App,
@@ -69,10 +70,12 @@ async def upload(
     check_model_name(name)
     with app.store.staging() as staged:
         chunks = app.bodies.open(request, "max_upload_bytes").stream()
-        await receive_upload(chunks, request.headers.get("content-type", ""), staged, app.settings)
-        served, is_new = await app.registry.upload(
-            name, staged, options.applied_to(CompileOptions())
+        content_type = request.headers.get("content-type", "")
+        file = await receive_upload(chunks, content_type, staged, app.settings)
+        record = VersionRecord(
+            file=file, options=options.applied_to(CompileOptions()), text=options.text
         )
+        served, is_new = await app.registry.upload(name, staged, record)
     response.status_code = 201 if is_new else 200
     return describe(await app.registry.entry(name), served) | {"version": served.version}
 

@@ -1,0 +1,50 @@
+"""What the text routes share, and the list of the models that take text."""
+
+from fastapi import APIRouter
+
+from app.http.routes.dependencies import App, Services
+from app.protocol import text
+from app.repository.served import Served
+from engine.errors import Refusal
+from engine.text.description import Task
+
+ROUTES: dict[Task, str] = {
+    "embed": "/v1/embeddings",
+    "rerank": "/v1/rerank",
+    "classify": "/classify",
+    "generate": "/v1/chat/completions and /v1/completions",
+}
+
+
+def text_router() -> APIRouter:
+    fault = {"model": text.Error, "description": "In OpenAI's shape."}
+    return APIRouter(tags=["text"], responses={"4XX": fault, 503: fault})
+
+
+router = text_router()
+
+
+@router.get("/v1/models")
+async def text_models(app: App) -> text.Models:
+    """Those whose default version has a task. /v2/models lists all."""
+    versions = [entry.find(None) for entry in await app.registry.entries() if entry.served]
+    return text.Models(
+        data=[
+            text.Model(id=served.name, created=served.model.modified, tasks=tasks)
+            for served in versions
+            if (tasks := served.model.text.tasks)
+        ]
+    )
+
+
+async def find_text_model(app: Services, name: str, task: Task) -> Served:
+    """The default version. Begin its errand without awaiting, and it cannot have been unloaded."""
+    served = (await app.registry.entry(name)).find(None)
+    described = served.model.text
+    if task in described.tasks:
+        return served
+    served.model.stats.add_failure("OTHER")
+    if not described.tasks:
+        raise Refusal(f"model {name!r} takes no text: {described.reason}")
+    routes = " and ".join(ROUTES[other] for other in described.tasks)
+    raise Refusal(f"model {name!r} cannot {task}; it answers at {routes}")

@@ -1,0 +1,77 @@
+"""A request that takes many jobs, such as one of many texts."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import Any
+
+from app.pool.model import PooledModel
+from app.pool.queue import Request, Work
+from app.pool.settings import PoolSettings
+from engine.batching.execution import Call
+
+AHEAD = -1  # a level before any caller's
+
+
+class Errand:
+    """It is admitted once, and is one request to --max-queue and to the statistics.
+
+    Its steps are never refused, not even by a pool that drains, so it has to keep them few.
+    """
+
+    def __init__(
+        self,
+        model: PooledModel,
+        settings: PoolSettings,
+        enqueue: Callable[[PooledModel, Request], object],
+    ) -> None:
+        self.model = model
+        self.settings = settings
+        self._enqueue = enqueue
+        self._arrived_ns = time.monotonic_ns()
+        self._first_run: Request | None = None
+        self._unfinished: set[asyncio.Future[Any]] = set()
+
+    def prepare(self, work: Work) -> asyncio.Future[Any]:
+        """A short step, such as tokenizing. It goes first, so as not to part those that join."""
+        return self._add(self._step(work, AHEAD))
+
+    def run(self, work: Work, tokens: range | None = None) -> asyncio.Future[Any]:
+        """A step that runs the model, in its turn. `tokens` makes a `Call` that of a text."""
+        step = self._step(work, self.model.spec.scheduling.default_priority_level)
+        if isinstance(work, Call):
+            step.samples, kind = self.model.classify(work.inputs)
+            step.tokens, step.kind = tokens, kind and (kind, "text")
+        self._first_run = self._first_run or step
+        return self._add(step)
+
+    def finish(self, outcome: asyncio.Future[Any]) -> None:
+        for future in self._unfinished:
+            future.cancel()
+        stats, now = self.model.stats, time.monotonic_ns()
+        if outcome.cancelled() or outcome.exception():
+            stats.add_failure(
+                "CANCELED" if outcome.cancelled() else "BACKEND", now - self._arrived_ns
+            )
+            return
+        started = (self._first_run and self._first_run.sent_ns) or now
+        stats.count += 1
+        stats.success_ns += now - self._arrived_ns
+        stats.queue_ns += started - self._arrived_ns
+        stats.run_ns += now - started
+        stats.last_inference = time.time_ns() // 1_000_000
+
+    def _step(self, work: Work, level: int) -> Request:
+        future = asyncio.get_running_loop().create_future()
+        return Request(work, future, time.monotonic_ns(), level, is_step=True)
+
+    def _add(self, step: Request) -> asyncio.Future[Any]:
+        self._unfinished.add(step.future)
+        step.future.add_done_callback(self._on_done)
+        self._enqueue(self.model, step)
+        return step.future
+
+    def _on_done(self, future: asyncio.Future[Any]) -> None:
+        self._unfinished.remove(future)
+        if not future.cancelled():
+            future.exception()  # an errand ends at its first fault, and asyncio would log the rest

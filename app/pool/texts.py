@@ -1,0 +1,47 @@
+"""Takes the texts of one request through an encoder, on every device that is free."""
+
+import asyncio
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from app.pool.errand import Errand
+from app.pool.messages import Tokenize
+from engine.plan.joined import JOINED_ROWS
+from engine.text.encoder import Tokenized
+from simulator.ir.dtypes import Array
+
+
+class Encoded(NamedTuple):
+    answers: Array  # for each text, in order. See `Encoder.answer`.
+    token_count: int
+
+
+async def encode_texts(
+    errand: Errand, texts: Sequence[str], query: str | None = None, prompt_name: str | None = None
+) -> Encoded:
+    """Each text is an inference of its own, which the batcher merges and joins like any other.
+
+    Only one run's worth waits beyond what the devices hold, so another caller is never far back.
+    """
+    task = Tokenize(errand.model.id, texts, query, prompt_name)
+    tokenized: list[Tokenized] = await errand.prepare(task)
+    lengths = [text.tokens.stop for text in tokenized]
+    # Equal lengths come together, so that they merge, and the short ones even out the end.
+    unsent = deque(sorted(range(len(texts)), key=lambda at: -lengths[at]))
+    room = (errand.settings.device_count + 1) * JOINED_ROWS
+    sent: dict[asyncio.Future[Any], int] = {}
+    answers: dict[int, Array] = {}
+    while unsent or sent:
+        while unsent and room > 0:
+            at = unsent.popleft()
+            sent[errand.run(*tokenized[at])] = at
+            room -= min(lengths[at], JOINED_ROWS)
+        done, _ = await asyncio.wait(sent, return_when=asyncio.FIRST_COMPLETED)
+        for future in done:
+            at = sent.pop(future)
+            [answers[at]] = future.result().outputs.values()
+            room += min(lengths[at], JOINED_ROWS)
+    return Encoded(np.stack([answers[at] for at in range(len(texts))]), sum(lengths))

@@ -1,0 +1,25 @@
+"""What is said of a text model, and what is found out. Plain data, for the HTTP process."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Task = Literal["embed", "rerank", "classify", "generate"]
+Pooling = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextOptions:
+    """What an upload says of its folder. Each that is given overrides the files."""
+
+    pooling: Pooling | None = None
+    normalize: bool | None = None
+    max_length: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextDescription:
+    tasks: tuple[Task, ...] = ()
+    reason: str = ""  # why it has no task
+    max_length: int = 0  # the tokens at which a text is cut, or a decoder's context
+    width: int = 0  # of an embedding. 0: the model does not declare it.
+    labels: tuple[str, ...] = ()
