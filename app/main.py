@@ -17,6 +17,7 @@ from app.http.bodies import Bodies
 from app.http.gate import Gate, route_path
 from app.http.routes import (
     console,
+    encoding,
     inference,
     inspection,
     models,
@@ -33,7 +34,14 @@ from app.repository.sessions import Sessions
 from app.repository.store import Store
 from app.settings import Settings
 
-ROUTERS = [server.router, repository.router, sessions.router, text.router, console.router]
+ROUTERS = [
+    server.router,
+    repository.router,
+    sessions.router,
+    text.router,
+    encoding.router,
+    console.router,
+]
 MODEL_ROUTERS = [
     inference.router,
     models.router,

@@ -11,6 +11,7 @@ from engine.errors import EngineError, InternalError
 from engine.options import CompileOptions
 from engine.signature import Shapes, Signature
 from engine.text.description import TextDescription
+from engine.text.encoder import Texts
 
 SLICE_SECONDS = 0.003  # of unmerged requests to one message
 OUT_OF_MEMORY = 12  # a worker's exit status
@@ -57,9 +58,7 @@ class Tokenize:
     """Answered by `Encoder.tokenize`."""
 
     model: int
-    texts: Sequence[str]
-    query: str | None
-    prompt_name: str | None
+    texts: Texts
 
 
 class Infer(NamedTuple):

@@ -110,8 +110,7 @@ class Workbench:
         if isinstance(task, Infer):
             return self._device.in_turn(self._infer, task)
         if isinstance(task, Tokenize):
-            encoder = self._texts[task.model].encoder
-            return encoder.tokenize(task.texts, task.query, task.prompt_name)
+            return self._texts[task.model].encoder.tokenize(task.texts)
         self._progress.begin_step(Phase.COMPILE)
         match task:
             case Load():

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +9,7 @@ import numpy as np
 from app.pool.errand import Errand
 from app.pool.messages import Tokenize
 from engine.plan.joined import JOINED_ROWS
-from engine.text.encoder import Tokenized
+from engine.text.encoder import Texts, Tokenized
 from simulator.ir.dtypes import Array
 
 
@@ -19,18 +18,15 @@ class Encoded(NamedTuple):
     token_count: int
 
 
-async def encode_texts(
-    errand: Errand, texts: Sequence[str], query: str | None = None, prompt_name: str | None = None
-) -> Encoded:
+async def encode_texts(errand: Errand, texts: Texts) -> Encoded:
     """Each text is an inference of its own, which the batcher merges and joins like any other.
 
     Only one run's worth waits beyond what the devices hold, so another caller is never far back.
     """
-    task = Tokenize(errand.model.id, texts, query, prompt_name)
-    tokenized: list[Tokenized] = await errand.prepare(task)
+    tokenized: list[Tokenized] = await errand.prepare(Tokenize(errand.model.id, texts))
     lengths = [text.tokens.stop for text in tokenized]
     # Equal lengths come together, so that they merge, and the short ones even out the end.
-    unsent = deque(sorted(range(len(texts)), key=lambda at: -lengths[at]))
+    unsent = deque(sorted(range(len(lengths)), key=lambda at: -lengths[at]))
     room = (errand.settings.device_count + 1) * JOINED_ROWS
     sent: dict[asyncio.Future[Any], int] = {}
     answers: dict[int, Array] = {}
@@ -44,4 +40,4 @@ async def encode_texts(
             at = sent.pop(future)
             [answers[at]] = future.result().outputs.values()
             room += min(lengths[at], JOINED_ROWS)
-    return Encoded(np.stack([answers[at] for at in range(len(texts))]), sum(lengths))
+    return Encoded(np.stack([answers[at] for at in sorted(answers)]), sum(lengths))

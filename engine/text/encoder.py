@@ -19,6 +19,14 @@ from simulator.ir.dtypes import Array
 INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 
 
+class Texts(NamedTuple):
+    """What one request asks of an encoder."""
+
+    items: Sequence[str]
+    query: str | None = None  # with one, each item is the second of a pair
+    prompt_name: str | None = None
+
+
 class Tokenized(NamedTuple):
     """One text, ready to run."""
 
@@ -59,17 +67,14 @@ class Encoder:
                 f"a max_length of {length} leaves no room beside {special} special tokens"
             )
 
-    def tokenize(
-        self, texts: Sequence[str], query: str | None = None, prompt_name: str | None = None
-    ) -> list[Tokenized]:
-        """With a `query`, each text is the second of a pair."""
-        prompt = self._prompt(prompt_name)
-        items = [(prompt + text,) if query is None else (prompt + query, text) for text in texts]
+    def tokenize(self, texts: Texts) -> list[Tokenized]:
+        prompt, query = self._prompt(texts.prompt_name), texts.query
         # The token that closes the prompt, when it stands alone, is no part of it.
         first = max(0, len(self._encode(prompt)) - 1) if prompt else 0
         tokenized = []
-        for index, item in enumerate(items):
-            if not (encoding := self._encode(*item)):
+        for index, item in enumerate(texts.items):
+            parts = (prompt + item,) if query is None else (prompt + query, item)
+            if not (encoding := self._encode(*parts)):
                 raise InvalidInput(f"text {index} has no tokens, and the model adds none to it")
             call = Call(self._feed(encoding), [self._head.output])
             tokenized.append(Tokenized(call, range(first, len(encoding))))

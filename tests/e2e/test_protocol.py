@@ -24,7 +24,7 @@ def test_content_type_is_ignored(server, type):
 
 
 def test_routing_faults_have_the_protocols_body(server):
-    refused(server.http.get("/v1/models"), 404)
+    refused(server.http.get("/v3/models"), 404)
     refused(server.http.get("/v2/models/add/infer"), 405)
     refused(server.http.get("/v2/models/add/versions/01"), 404)
 

@@ -1,0 +1,72 @@
+"""Embeddings, reranking and classification."""
+
+import asyncio
+from functools import partial
+
+import orjson
+from fastapi import Request, Response
+
+from app.http.bodies import THREAD_BYTES
+from app.http.routes.dependencies import services
+from app.http.routes.text import find_text_model, text_router
+from app.pool.texts import encode_texts
+from app.protocol import encoding
+from app.protocol.schemas import json_body
+from engine.errors import LimitExceeded, Refusal
+
+router = text_router()
+
+
+@router.post(
+    "/v1/embeddings",
+    response_model=encoding.Embeddings,
+    openapi_extra=json_body(encoding.EmbeddingsRequest),
+)
+async def embed(request: Request) -> Response:
+    """A vector for each text, in order. A text that is too long is cut."""
+    return await _answer(request, encoding.EmbeddingsRequest)
+
+
+@router.post(
+    "/v1/rerank", response_model=encoding.Ranking, openapi_extra=json_body(encoding.RerankRequest)
+)
+@router.post(
+    "/v2/rerank", response_model=encoding.Ranking, openapi_extra=json_body(encoding.RerankRequest)
+)
+async def rerank(request: Request) -> Response:
+    """The documents by their relevance to the query, best first."""
+    return await _answer(request, encoding.RerankRequest)
+
+
+@router.post(
+    "/classify",
+    response_model=encoding.Classifications,
+    openapi_extra=json_body(encoding.ClassifyRequest),
+)
+async def classify(request: Request) -> Response:
+    """For each text, its best label and the scores of all."""
+    return await _answer(request, encoding.ClassifyRequest)
+
+
+async def _answer(request: Request, schema: type[encoding.TextsRequest]) -> Response:
+    app = services(request)
+    with app.bodies.open(request, "max_text_bytes") as body:
+        asked = await body.parse(schema)
+        model = (await find_text_model(app, asked.model, asked.task)).model
+        try:
+            if (count := len(asked.texts.items)) > app.settings.max_texts:
+                subject = f"the count of {count:,} texts"
+                raise LimitExceeded(app.settings.over_limit("max_texts", subject))
+            asked.check(model.text)
+        except Refusal:
+            model.stats.add_failure("OTHER")
+            raise
+        errand = app.pool.begin(model, partial(encode_texts, texts=asked.texts))
+        encoded = await body.unless_disconnected(errand)
+
+    def coded() -> bytes:
+        return orjson.dumps(asked.reply(encoded, model.text), option=orjson.OPT_SERIALIZE_NUMPY)
+
+    is_small = encoded.answers.nbytes < THREAD_BYTES
+    content = coded() if is_small else await asyncio.to_thread(coded)
+    return Response(content, media_type="application/json")
