@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from app import VERSION
+from app.commands.deploy import deploy
 from app.commands.profile import profile
 from app.commands.serve import serve
 
@@ -16,6 +17,7 @@ cli = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 cli.command()(serve)
+cli.command()(deploy)
 cli.command()(profile)
 
 
@@ -37,7 +39,7 @@ def ipuserve(
     \b
     Examples:
       ipuserve serve
-      curl -T model.onnx http://127.0.0.1:8000/v2/models/mine
+      ipuserve deploy Xenova/all-MiniLM-L6-v2 --name minilm --pooling mean
       ipuserve profile model.onnx --shape input_ids:1,128
     """
 

@@ -1,21 +1,18 @@
 """`ipuserve serve`."""
 
 import errno
-import inspect
 import json
 import os
 import signal
 import socket
-from pathlib import Path
 from types import FrameType
-from typing import Annotated, Any, NoReturn
+from typing import Any
 
 import typer
 import uvicorn
-from pydantic import ValidationError
-from pydantic.fields import FieldInfo
 
 from app import VERSION
+from app.commands.flags import fail, read_flags, with_flags
 from app.http.direct import DirectConnection
 from app.logs import log, log_to_stderr
 from app.main import create_app
@@ -23,12 +20,12 @@ from app.protocol.schemas import EXAMPLE_REQUEST
 from app.repository import example
 from app.repository.store import Store
 from app.settings import Settings
-from engine.limits import flag
 from simulator.ir.errors import DeviceError
 
 BACKLOG = 2048
 
 
+@with_flags(Settings)
 def serve(**flags: Any) -> None:
     """Serve the models of a repository over HTTP.
 
@@ -40,7 +37,7 @@ def serve(**flags: Any) -> None:
       ipuserve serve --repository /srv/triton-models --devices 2
       ipuserve serve --host 0.0.0.0 --api-key-file api.keys --admin-key-file admin.keys
     """
-    settings = _read_settings({name: value for name, value in flags.items() if value is not None})
+    settings = _read_settings(flags)
     with _listen(settings) as listener:
         _prepare_repository(settings)
         log_to_stderr(settings.log_level)
@@ -62,22 +59,7 @@ def serve(**flags: Any) -> None:
         server = _Server(config, _greeting(settings, listener.getsockname()[1]))
         server.run([listener])
     if not server.started:
-        _fail("the server could not start; the log above says why")
-
-
-def _option(name: str, field: FieldInfo) -> inspect.Parameter:
-    """A setting as a flag. Its default stays None, so that the environment can have its say."""
-    shown = "" if field.default in (None, "", False) else f"  [default: {field.default}]"
-    option = typer.Option(flag(name), help=f"{field.description}{shown}", show_default=False)
-    annotation = Path if name.endswith("_file") else field.annotation  # typer knows no FilePath
-    return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[annotation, option]
-    )
-
-
-_OPTIONS = [_option(name, field) for name, field in Settings.model_fields.items()]
-serve.__signature__ = inspect.Signature(_OPTIONS)  # type: ignore[attr-defined]
-serve.__annotations__ = {option.name: option.annotation for option in _OPTIONS}
+        fail("the server could not start; the log above says why")
 
 
 class _Server(uvicorn.Server):
@@ -102,13 +84,11 @@ class _Server(uvicorn.Server):
 
 
 def _read_settings(flags: dict[str, Any]) -> Settings:
+    settings = read_flags(Settings, flags)
     try:
-        settings = Settings(**flags)
         settings.for_pool()
-    except ValidationError as error:
-        _fail("; ".join(f"{flag(str(f['loc'][0]))}: {f['msg']}" for f in error.errors()))
     except DeviceError as error:
-        _fail(str(error))
+        fail(str(error))
     return settings
 
 
@@ -119,8 +99,8 @@ def _listen(settings: Settings) -> socket.socket:
         return socket.create_server((settings.host, settings.port), family=family, backlog=BACKLOG)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
-            _fail(f"port {settings.port} is already in use; choose another with --port")
-        _fail(f"cannot listen on {settings.host} port {settings.port}: {error.strerror}")
+            fail(f"port {settings.port} is already in use; choose another with --port")
+        fail(f"cannot listen on {settings.host} port {settings.port}: {error.strerror}")
 
 
 def _prepare_repository(settings: Settings) -> None:
@@ -132,7 +112,7 @@ def _prepare_repository(settings: Settings) -> None:
                 example.add_example(Store(settings))
         next(folder.iterdir(), None)
     except OSError as error:
-        _fail(f"cannot use the folder {folder}: {error.strerror}; choose another with --repository")
+        fail(f"cannot use the folder {folder}: {error.strerror}; choose another with --repository")
 
 
 def _greeting(settings: Settings, port: int) -> str:
@@ -153,8 +133,3 @@ def _greeting(settings: Settings, port: int) -> str:
     if not os.access(settings.repository, os.W_OK):
         lines.append("That folder is read-only, so uploads, deletes and new sessions are refused.")
     return "\n".join(lines)
-
-
-def _fail(message: str) -> NoReturn:
-    typer.echo(f"ipuserve: {message}", err=True)
-    raise typer.Exit(1)

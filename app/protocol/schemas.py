@@ -142,11 +142,17 @@ class OptionChanges(BaseModel):
 
     model_config = ConfigDict(extra="forbid")
 
-    optimize: bool | None = None
-    recompute: Recompute | None = None
-    precision: Precision | None = None
-    partials: Partials | None = None
-    enforce_memory: bool | None = None
+    optimize: bool | None = Field(default=None, description="Run the optimising passes.")
+    recompute: Recompute | None = Field(
+        default=None, description="What to compute twice, for memory."
+    )
+    precision: Precision | None = Field(default=None, description="fp16 converts a float32 model.")
+    partials: Partials | None = Field(
+        default=None, description="The type that fp16 matmuls sum in."
+    )
+    enforce_memory: bool | None = Field(
+        default=None, description="Refuse tensors that would not fit."
+    )
 
     def applied_to(self, options: CompileOptions) -> CompileOptions:
         changes = self.model_dump(include=set(OptionChanges.model_fields), exclude_none=True)

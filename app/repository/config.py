@@ -64,6 +64,13 @@ class Config:
         return _present(self.message, _IGNORED)
 
     @property
+    def named_files(self) -> list[str]:
+        """Of labels, and of data for warming up."""
+        labels = [entry.label_filename for entry in self.message.output if entry.label_filename]
+        inputs = [entry for sample in self.message.model_warmup for entry in sample.inputs.values()]
+        return labels + [f"warmup/{x.input_data_file}" for x in inputs if x.input_data_file]
+
+    @property
     def max_batch_size(self) -> int | None:
         """None leaves it to the model. Where the config lists inputs, absent means 0."""
         is_given = self.message.HasField("max_batch_size") or self.message.input

@@ -49,7 +49,7 @@ class Embedder:
         """A graph that `pools` by itself was exported with its Dense steps."""
         poolings: Sequence[str] = [options.pooling] if options.pooling else []
         includes_prompt, steps = True, list[Step]()
-        for kind, path in _modules(folder):
+        for kind, path in read_modules(folder):
             if kind == "Pooling" and not pools:
                 config = folder.document(f"{path}/config.json")
                 poolings = poolings or _poolings(config)
@@ -87,7 +87,7 @@ class Embedder:
         return values
 
 
-def _modules(folder: Folder) -> list[tuple[str, str]]:
+def read_modules(folder: Folder) -> list[tuple[str, str]]:
     """The kind and the folder of each step."""
     entries = folder.json("modules.json") if folder.find("modules.json") else []
     if not isinstance(entries, list):

@@ -8,6 +8,19 @@ from typing import Any, TypeVar
 from engine.errors import InvalidModel
 
 MAX_FILE_BYTES = 128 << 20
+# All that is ever read, but for the folders that modules.json names. `ipuserve deploy` sends these.
+TEXT_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "config.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "generation_config.json",
+    "genai_config.json",
+    "chat_template.jinja",
+)
 
 Kind = TypeVar("Kind")
 

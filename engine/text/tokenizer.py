@@ -11,15 +11,14 @@ from engine.text.folder import Folder
 
 TOKENIZER_FILE = "tokenizer.json"
 NO_LIMIT = 1 << 31  # transformers stores a huge number where it knows of none
-
-_OLDER_FILES = ("vocab.txt", "vocab.json", "tokenizer.model", "spiece.model")
+OLDER_FILES = ("vocab.txt", "vocab.json", "tokenizer.model", "spiece.model")
 _COUNT_FROM_PADDING = ("roberta", "xlm-roberta", "camembert", "mpnet")
 
 
 def read_tokenizer(folder: Folder) -> CompiledTokenizer:
     """It neither pads nor cuts, whatever its file says: exports often store a stale length."""
     if not folder.find(TOKENIZER_FILE):
-        if older := next(filter(folder.find, _OLDER_FILES), None):
+        if older := next(filter(folder.find, OLDER_FILES), None):
             raise InvalidModel(
                 f"its folder has {older} but no {TOKENIZER_FILE}; transformers writes one with "
                 "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)"

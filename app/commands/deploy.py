@@ -1,0 +1,88 @@
+"""`ipuserve deploy`."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich import progress
+from rich.console import Console
+from typer import Argument, Option
+
+from app.commands.flags import fail, read_flags, with_flags
+from app.commands.remote import DEFAULT_URL, AdminKey, Remote, Url
+from app.commands.samples import Sample, tensor_request, text_request
+from app.commands.sources import gather
+from app.protocol.schemas import UploadOptions
+from app.repository.names import check_model_name
+from engine.errors import Refusal
+from engine.text.folder import TEXT_FILES
+
+
+@with_flags(UploadOptions, negatable=True)
+def deploy(
+    source: Annotated[
+        str,
+        Argument(metavar="SOURCE", help="An ONNX file, a folder, or a Hugging Face OWNER/NAME."),
+    ],
+    name: Annotated[str | None, Option(help="The model's name. Default: the source's.")] = None,
+    file: Annotated[
+        str | None, Option(metavar="PATH", help="Which of the source's ONNX files.")
+    ] = None,
+    url: Url = DEFAULT_URL,
+    admin_key: AdminKey = None,
+    **flags: Any,
+) -> None:
+    """Upload a model, with the files that it needs, to a running server.
+
+    \b
+    Examples:
+      ipuserve deploy resnet50.onnx --precision fp16
+      ipuserve deploy ./exported --name reranker --url http://10.0.0.5:8000
+      ipuserve deploy Xenova/all-MiniLM-L6-v2 --name minilm --pooling mean
+    """
+    options = read_flags(UploadOptions, flags).model_dump(exclude_unset=True)
+    server = Remote(url, admin_key)
+    try:
+        server.ask("GET", "/v2")  # before a long download
+        title, files = gather(source, file)
+        check_model_name(name := name or title)
+        model = _upload(server, name, files, options)
+        typer.echo(f"{name} is at version {model['version']}.", err=True)
+        has_text_files = any(Path(at).name in TEXT_FILES for at in files)
+        request = _sample_request(server, model, has_text_files)
+    except Refusal as error:
+        fail(str(error))
+    except OSError as error:
+        fail(f"cannot read {error.filename}: {error.strerror}")
+    typer.echo("Try:", err=True)
+    typer.echo(request.command(server.url, has_key=bool(admin_key)))
+
+
+def _upload(server: Remote, name: str, files: dict[str, Path], options: dict[str, Any]) -> Any:
+    size = sum(path.stat().st_size for path in files.values())
+    typer.echo(f"Uploading {size / 1e6:,.1f} MB: {', '.join(files)}", err=True)
+    console = Console(stderr=True)
+    columns = (progress.SpinnerColumn(), progress.BarColumn(), progress.DownloadColumn())
+    bar = progress.Progress(*columns, console=console, disable=not console.is_terminal)
+    with bar, ExitStack() as opened:
+        task = bar.add_task("", total=size)
+        parts = [
+            ("file", (at, bar.wrap_file(opened.enter_context(path.open("rb")), size, task_id=task)))
+            for at, path in files.items()
+        ]
+        return server.ask("PUT", f"/v2/models/{name}", params=options, files=parts)
+
+
+def _sample_request(server: Remote, model: dict[str, Any], has_text_files: bool) -> Sample:
+    name = model["name"]
+    for listed in server.ask("GET", "/v1/models")["data"]:
+        if listed["id"] == name:
+            return text_request(name, listed["tasks"][0])
+    if has_text_files:
+        attempt = text_request(name, "embed")
+        try:
+            server.ask("POST", attempt.path, content=attempt.body)
+        except Refusal as reason:
+            typer.echo(f"It serves tensors only, as {reason}.", err=True)
+    return tensor_request(model)

@@ -1,0 +1,53 @@
+"""What the commands share: flags made from a schema's fields, and the way to fail."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Annotated, NoReturn, TypeVar
+
+import typer
+from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
+
+from engine.limits import flag
+
+Command = TypeVar("Command", bound=Callable[..., None])
+Schema = TypeVar("Schema", bound=BaseModel)
+
+
+def with_flags(schema: type[BaseModel], *, negatable: bool = False) -> Callable[[Command], Command]:
+    """Gives a command's `**flags` one for each field. One that is left out is None."""
+
+    def decorate(command: Command) -> Command:
+        *own, _ = inspect.signature(command).parameters.values()
+        fields = schema.model_fields.items()
+        parameters = own + [_option(name, field, negatable) for name, field in fields]
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {it.name: it.annotation for it in parameters}
+        return command
+
+    return decorate
+
+
+def _option(name: str, field: FieldInfo, negatable: bool) -> inspect.Parameter:
+    shown = "" if field.default in (None, "", False) else f"  [default: {field.default}]"
+    names = flag(name)
+    if negatable and field.annotation in (bool, bool | None):
+        names += "/" + flag(f"no_{name}")
+    option = typer.Option(names, help=f"{field.description or ''}{shown}", show_default=False)
+    annotation = Path if name.endswith("_file") else field.annotation  # typer knows no FilePath
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[annotation, option]
+    )
+
+
+def read_flags(schema: type[Schema], flags: Mapping[str, object]) -> Schema:
+    try:
+        return schema(**{name: value for name, value in flags.items() if value is not None})
+    except ValidationError as error:
+        fail("; ".join(f"{flag(str(f['loc'][0]))}: {f['msg']}" for f in error.errors()))
+
+
+def fail(message: str) -> NoReturn:
+    typer.echo(f"ipuserve: {message}", err=True)
+    raise typer.Exit(1)

@@ -1,0 +1,61 @@
+"""Checks the text routes against reference answers, and times them beside onnxruntime.
+
+    python -m benchmarks.text FOLDER [NAME...] [--seconds 10]
+
+FOLDER holds model folders, each with a cases.json of the answers that its own library gave:
+
+    kind        other fields
+    embed       texts, embeddings
+    rerank      query, texts, logits
+    classify    texts, labels (the best of each), scores (its probability)
+
+Each is sent with `ipuserve deploy` to a server with a device for each core. It exits with 1 if any
+answers disagree; a missed target for speed is only printed.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from app.pool.system import usable_cores
+from benchmarks.text import encoders
+from tests.support.server import COMMAND, ENVIRONMENT, Server
+
+
+def measure(folder, seconds):
+    cases, name, cores = (
+        json.loads((folder / "cases.json").read_text()),
+        folder.name,
+        usable_cores(),
+    )
+    if cases["kind"] not in ("embed", "rerank", "classify"):
+        return True
+    with tempfile.TemporaryDirectory() as models, Server(models, "--devices", cores) as server:
+        deploy = [*COMMAND, "deploy", folder, "--url", server.url]
+        subprocess.run(deploy, env=ENVIRONMENT, check=True, stdout=subprocess.DEVNULL)
+        agrees = encoders.check(server, name, cases)
+        if cases["kind"] == "embed":
+            agrees &= encoders.time_sentences(server, name, folder, cores, seconds)
+    return agrees
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--seconds", type=float, default=10)
+    arguments = parser.parse_args()
+    found = sorted(path.parent.name for path in arguments.folder.glob("*/cases.json"))
+    if not (names := arguments.names or found):
+        parser.error(f"no folder in {arguments.folder} has a cases.json")
+    agreed = [measure(arguments.folder / name, arguments.seconds) for name in names]
+    sys.exit(not all(agreed))
+
+
+if __name__ == "__main__":
+    main()
