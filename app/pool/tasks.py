@@ -86,6 +86,7 @@ class Workbench:
 
     def tidy(self) -> None:
         """Between jobs. Executables are frozen, or each collection would walk them all again."""
+        gc.enable()
         if self._unswept >= COMPILES_PER_SWEEP:
             self._sweep()
         elif self._must_freeze:
@@ -202,6 +203,10 @@ class Workbench:
 
     def _announce(self, compiling: bool) -> None:
         self._progress.begin_step(Phase.COMPILE if compiling else Phase.RUN)
+        if compiling:
+            gc.disable()  # collections are a tenth of a compile, and `tidy` makes one after it
+        else:
+            gc.enable()
 
     def _make_device(self, **what_if: Any) -> Device:
         settings = self._settings
