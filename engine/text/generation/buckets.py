@@ -1,0 +1,29 @@
+"""The few sizes that generation compiles for."""
+
+SHORTEST = 128
+LAST_DOUBLED = 1024  # beyond it, attending to the unused half would cost more than compiling
+MOST_MERGED = 8  # sequences in one batch, which has 1, 2, 4 or 8 slots
+CHUNK_STEP, LONGEST_CHUNK = 16, 64  # tokens of a prompt. Products gain little from more.
+
+
+def cache_length(tokens: int, context: int) -> int:
+    """Of the buffer for a sequence of so many tokens."""
+    if tokens > LAST_DOUBLED:
+        return min(context, _round_up(tokens, LAST_DOUBLED))
+    return min(context, max(SHORTEST, _power_of_two(tokens)))
+
+
+def batch_size(sequences: int) -> int:
+    return _power_of_two(sequences)
+
+
+def chunk_length(tokens: int) -> int:
+    return 1 if tokens == 1 else _round_up(tokens, CHUNK_STEP)
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def _round_up(count: int, step: int) -> int:
+    return count + -count % step

@@ -1,0 +1,119 @@
+"""A decoder's graph, made to keep each cache in a buffer of a fixed length.
+
+The sequence's tokens fill the buffer from its start. There are two ways to add two more, `n n`:
+
+    Optimum appends them    past     t t t . . .         The past is the buffer, less its end.
+                            present  t t t . . . n n     They are then moved to their places.
+                            mask     1 1 1 0 0 0 1 1
+
+    GroupQueryAttention     past     t t t . . . . .
+    writes them in place    present  t t t n n . . .
+                            mask     1 1 1 1 1 0 0 0
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from engine.errors import InvalidModel
+from engine.frontend.model import Model, OnnxNode, Symbol
+from engine.frontend.registry import Lowering
+from engine.frontend.segment import IDENTITY
+from engine.frontend.tensor import Tensor
+from engine.signature import DYNAMIC, Signature, TensorSpec
+from simulator.ir.constant import Constant
+from simulator.ir.dtypes import Array, DType, Shape, is_float
+from simulator.ir.program import Origin
+
+TOKENS, MASK, POSITIONS, LOGITS = "input_ids", "attention_mask", "position_ids", "logits"
+CACHE_BRANCH = "use_cache_branch"  # of Optimum's merged decoders. An empty past suits it too.
+
+
+@dataclass(frozen=True)
+class CacheTensor:
+    past: str
+    present: str
+    dtype: DType
+    entry: Shape  # what one token adds
+    axes: tuple[int, int]  # of the batch and the length
+
+    def shape(self, batch: int, length: int) -> Shape:
+        shape = list(self.entry)
+        for axis, extent in zip(self.axes, (batch, length), strict=True):
+            shape.insert(axis, extent)
+        return tuple(shape)
+
+
+class BufferedGraph:
+    def __init__(self, model: Model, head_size: int | None) -> None:
+        """onnxruntime-genai leaves the `head_size` out of its graphs."""
+        signature = model.signature
+        pasts = [spec for spec in signature.inputs if spec.name.startswith("past")]
+        self.caches = [_cache_tensor(spec, signature, head_size) for spec in pasts]
+        fed = {TOKENS, MASK, POSITIONS, CACHE_BRANCH, *(spec.name for spec in pasts)}
+        if unknown := sorted(signature.required - fed):
+            raise InvalidModel(f"it needs the inputs {unknown[:4]}, which generation cannot give")
+        if LOGITS not in {spec.name for spec in signature.outputs}:
+            raise InvalidModel(f"it takes a past, but has no output named {LOGITS}")
+        operators = {node.origin.operator for node in model.graph.nodes}
+        self.appends = "GroupQueryAttention" not in operators
+        self.model = _on_buffers(model, self.caches if self.appends else [])
+
+    def inputs(self, tokens: Array, starts: Array, length: int) -> dict[str, Array]:
+        """All but the caches, for [batch, count] tokens that follow `starts` earlier ones."""
+        count, places, starts = tokens.shape[1], np.arange(length), starts[:, None]
+        if self.appends:
+            mask = (places < starts) | (places >= length - count)
+        else:
+            mask = places < starts + count
+        values = {TOKENS: tokens, MASK: mask, POSITIONS: starts + np.arange(count)}
+        specs = self.model.signature.inputs_by_name
+        return {name: x.astype(specs[name].dtype) for name, x in values.items() if name in specs}
+
+
+def _cache_tensor(past: TensorSpec, signature: Signature, head_size: int | None) -> CacheTensor:
+    present = past.name.replace("past_key_values", "past", 1).replace("past", "present", 1)
+    if present not in {spec.name for spec in signature.outputs}:
+        raise InvalidModel(f"its input {past.name!r} has no output {present!r} to renew it")
+    shape = list(past.shape or ())
+    if head_size and shape.count(DYNAMIC) == 3 and shape[-1] == DYNAMIC:
+        shape[-1] = head_size
+    axes = [axis for axis, extent in enumerate(shape) if extent == DYNAMIC]
+    if len(axes) != 2 or min(shape) < DYNAMIC or 0 in shape or not is_float(past.dtype):
+        raise InvalidModel(
+            f"its input {past.name!r} is {past.dtype}{shape}, but a cache must hold floats, and "
+            "leave only its batch and its length open"
+        )
+    entry = tuple(extent for extent in shape if extent != DYNAMIC)
+    return CacheTensor(past.name, present, past.dtype, entry, (axes[0], axes[1]))
+
+
+def _on_buffers(model: Model, appended: list[CacheTensor]) -> Model:
+    """The model behind nodes that cut these pasts from their buffers, and choose the branch."""
+    inputs = {symbol.name: symbol for symbol in model.graph.inputs}
+    nodes = []
+
+    def supply(name: str, lowering: Lowering, *reads: Symbol, **attributes: int) -> None:
+        writes = (inputs.pop(name),)
+        nodes.append(OnnxNode(Origin(name, "input"), lowering, reads, writes, attributes))
+
+    if CACHE_BRANCH in inputs:
+        supply(CACHE_BRANCH, IDENTITY, Symbol(CACHE_BRANCH, Constant.of(np.array([True]))))
+    for cache in appended:
+        buffer = Symbol(cache.past)
+        supply(cache.past, _PAST, buffer, inputs[TOKENS], axis=cache.axes[1])
+        inputs[cache.past] = buffer
+    specs: Mapping[str, TensorSpec] = model.signature.inputs_by_name
+    return replace(
+        model,
+        graph=replace(model.graph, inputs=(*inputs.values(),), nodes=(*nodes, *model.graph.nodes)),
+        signature=replace(model.signature, inputs=tuple(specs[name] for name in inputs)),
+    )
+
+
+def _past(buffer: Tensor, tokens: Tensor, *, axis: int) -> Tensor:
+    return buffer.slice(axis, 0, buffer.shape[axis] - tokens.extent(1))
+
+
+_PAST = Lowering(_past)
