@@ -18,6 +18,7 @@ from app.http.gate import Gate, route_path
 from app.http.routes import (
     console,
     encoding,
+    generation,
     inference,
     inspection,
     models,
@@ -40,6 +41,7 @@ ROUTERS = [
     sessions.router,
     text.router,
     encoding.router,
+    generation.router,
     console.router,
 ]
 MODEL_ROUTERS = [

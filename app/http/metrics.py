@@ -30,6 +30,7 @@ _DEVICE_METRICS: list[tuple[str, str, str, Callable[[DeviceStatus], float]]] = [
     ("ipuserve_device_up", "gauge", "1 if its worker runs", lambda d: d.state != "starting"),
     ("ipuserve_device_models", "gauge", "Resident models", lambda d: len(d.models)),
     ("ipuserve_device_weight_bytes", "gauge", "Resident weights", lambda d: d.memory.weight_bytes),
+    ("ipuserve_device_cache_bytes", "gauge", "Live caches", lambda d: d.memory.cache_bytes),
     ("ipuserve_device_restarts", "counter", "Workers replaced", lambda d: d.restarts),
     ("ipuserve_compiles", "counter", "Executables compiled", lambda d: d.compiles),
     ("ipuserve_cache_hits", "counter", "Executables reused", lambda d: d.cache_hits),

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from app.logs import bugs
 from app.pool import system
+from app.pool.caches import LiveCaches
 from app.pool.channel import Phase, Progress
 from app.pool.messages import OUT_OF_MEMORY, Answer, Drop, Load, Task
 from app.pool.model import PooledModel
@@ -51,6 +52,7 @@ class PoolDevice:
         self.id = id
         self.jobs: deque[Job] = deque()
         self.residents: OrderedDict[PooledModel, None] = OrderedDict()  # by last use
+        self.caches = LiveCaches(settings.cache_budget_bytes, lambda *job: self.send(Job(*job)))
         self.is_up = False
         self.first_start: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._settings = settings
@@ -66,8 +68,12 @@ class PoolDevice:
         return self.is_up and not self.jobs
 
     @property
+    def weight_bytes(self) -> int:
+        return sum(model.weight_bytes for model in self.residents)
+
+    @property
     def free_bytes(self) -> int:
-        return self._budget_bytes - sum(model.weight_bytes for model in self.residents)
+        return self._budget_bytes - self.weight_bytes - self.caches.bytes
 
     async def keep_running(self) -> None:
         """Run one worker after another, until cancelled."""
@@ -106,14 +112,16 @@ class PoolDevice:
 
     def drop(self, model: PooledModel) -> None:
         del self.residents[model]
+        self.caches.lose(model)
         self.send(Job(model, Drop(model.id)))
 
     def evict(self) -> None:
-        """Drop the least recently used models until the rest are within budget. One may stay."""
-        while len(self.residents) > 1 and self.free_bytes < 0:
-            model = next(iter(self.residents))
-            log.info("evicting a model", extra={**model.labels, "device": self.id})
-            self.drop(model)
+        """Drop the least recently used models until the rest are within budget. The latest stays,
+        and so do those that are generating, which would be loaded again for every token."""
+        for model in list(self.residents)[:-1]:
+            if self.free_bytes < 0 and not (self.caches.of(model) or model.queue.sequences()):
+                log.info("evicting a model", extra={**model.labels, "device": self.id})
+                self.drop(model)
 
     def recall(self, job: Job) -> list[Request]:
         """Take back a job's requests unless it has begun. At worst, they run twice."""
@@ -153,8 +161,9 @@ class PoolDevice:
             memory=DeviceMemory(
                 resident_bytes=system.resident_bytes(self._pid),
                 limit_bytes=self._memory_bytes,
-                weight_bytes=self._budget_bytes - self.free_bytes,
+                weight_bytes=self.weight_bytes,
                 weight_budget_bytes=self._budget_bytes,
+                cache_bytes=self.caches.bytes,
             ),
             utilisation=self._update_utilisation(),
             compiles=self._compiles,
@@ -209,6 +218,7 @@ class PoolDevice:
         self._update_utilisation()
         jobs, self.jobs = self.jobs, deque()
         self.residents.clear()
+        self.caches.lose()
         self.is_up, self._overrun = False, None
         self._restarts += 1
         progress = self._worker.progress

@@ -12,9 +12,13 @@ from engine.options import CompileOptions
 from engine.signature import Shapes, Signature
 from engine.text.description import TextDescription
 from engine.text.encoder import Texts
+from engine.text.generation.chat import Messages
+from engine.text.generation.decoder import Turn
 
 SLICE_SECONDS = 0.003  # of unmerged requests to one message
 OUT_OF_MEMORY = 12  # a worker's exit status
+
+Prompt = str | Messages
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,30 @@ class Tokenize:
     texts: Texts
 
 
+@dataclass(frozen=True)
+class ReadPrompts:
+    """Answered with the tokens of each."""
+
+    model: int
+    prompts: Sequence[Prompt]
+
+
+@dataclass(frozen=True)
+class Step:
+    """Takes sequences one token on. Answered with a `Piece`, an error or None for each."""
+
+    model: int
+    turns: list[Turn]
+
+
+@dataclass(frozen=True)
+class Forget:
+    """Frees a sequence's cache."""
+
+    model: int
+    sequence: int
+
+
 class Infer(NamedTuple):
     """Answered with `Inferred`."""
 
@@ -87,7 +115,7 @@ class Inferred(NamedTuple):
     rulings: Sequence[Ruling] = ()  # for each group
 
 
-Task = Load | Drop | Inspect | Tokenize | Infer
+Task = Load | Drop | Inspect | Tokenize | ReadPrompts | Step | Forget | Infer
 
 
 class Answer(NamedTuple):

@@ -191,6 +191,9 @@ class Pool:
         if request.timer:
             request.timer.cancel()
             request.timer = None  # it refers to the request
+        if request.is_sequence:
+            for device in self._scheduler.devices:
+                device.caches.release(request)
         if future.cancelled():
             self._scheduler.withdraw(model, request)
             if request.is_inference:

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
-from app.pool.messages import Inspect, Tokenize
+from app.pool.generation import Generation
+from app.pool.messages import Inspect, ReadPrompts, Tokenize
 from engine.batching.execution import Call
 
-Work = Call | Inspect | Tokenize
+Work = Call | Inspect | Tokenize | ReadPrompts | Generation
 
 
 @dataclass(slots=True, eq=False)
@@ -34,6 +35,10 @@ class Request:
     def is_inference(self) -> bool:
         """Whether it is a request to the statistics."""
         return isinstance(self.work, Call) and not self.is_step
+
+    @property
+    def is_sequence(self) -> bool:
+        return isinstance(self.work, Generation)
 
 
 class RequestQueue:
@@ -77,6 +82,9 @@ class RequestQueue:
     def remove(self, request: Request) -> None:
         del self._levels[request.level][request]
         self._steps -= request.is_step
+
+    def sequences(self) -> list[Request]:
+        return [request for request in self if request.is_sequence]
 
     def first(self, count: int) -> list[Request]:
         return list(islice(self, count))

@@ -5,6 +5,7 @@ merged, overtaken, cancelled or timed out. The one exception keeps devices busy 
 """
 
 import asyncio
+import math
 import time
 from collections.abc import Iterable
 from itertools import accumulate
@@ -12,15 +13,18 @@ from typing import Any, NamedTuple, cast
 
 from app.logs import bugs
 from app.pool.batcher import Batch
+from app.pool.caches import age, sequence_of
 from app.pool.channel import MAX_JOBS
 from app.pool.device import Job, PoolDevice, log
-from app.pool.messages import Description, Infer, Inferred, Load
+from app.pool.generation import Generation
+from app.pool.messages import Description, Infer, Inferred, Load, Step
 from app.pool.model import PooledModel
 from app.pool.queue import Request
 from app.pool.settings import PoolSettings
 from app.pool.stats import FailureReason
 from engine.batching.execution import Call, Execution, Tensors
 from engine.errors import DeviceLost, EngineError, InternalError, Refusal, TimedOut
+from engine.text.generation.decoder import Piece
 
 SHORT_JOB_SECONDS = 0.025  # another job may be sent behind one that is expected to be this short
 TICK_SECONDS = 0.05
@@ -93,14 +97,31 @@ class Scheduler:
     def _feed_idle_device(self) -> bool:
         idle = [device for device in self.devices if device.is_idle]
         for model in self._turns if idle else ():
-            holder = next((device for device in idle if model in device.residents), None)
-            if holder is None:
+            holders = [device for device in idle if model in device.residents]
+            if not holders:
                 roomiest = max(idle, key=lambda device: (device.free_bytes, -len(device.residents)))
                 if self._is_worth_loading(model, roomiest):
                     roomiest.load(model)
                     return True
+            elif model.queue.head.is_sequence and self._send_step(model, holders):
+                return True
             elif batch := self._next_batch(model, len(idle)):
-                self._send(holder, model, batch)
+                self._send(holders[0], model, batch)
+                return True
+        return False
+
+    def _send_step(self, model: PooledModel, idle: list[PoolDevice]) -> bool:
+        """The model's sequences take one turn together. Each waits for the device that has its
+        cache, and meanwhile lets the model's other requests pass."""
+        waiting = sorted(model.queue.sequences(), key=age)
+        for request in waiting:
+            self.demote(model, request)
+        homeless = [one for one in waiting if not any(one in it.caches for it in self.devices)]
+        share = homeless[: math.ceil(len(homeless) / len(idle))]
+        for device in sorted(idle, key=lambda device: device.caches.bytes):
+            if step := device.caches.next_step(model, share):
+                device.evict()
+                self._send(device, model, Batch(step, []))
                 return True
         return False
 
@@ -136,6 +157,8 @@ class Scheduler:
         return False
 
     def _next_batch(self, model: PooledModel, devices: int) -> Batch | None:
+        if model.queue.head.is_sequence:
+            return None
         batch = model.batcher.next_batch(devices, may_wait=model.is_open)
         if isinstance(batch, Batch):
             return batch
@@ -146,7 +169,7 @@ class Scheduler:
         (requests, groups), now = batch, time.monotonic_ns()
         for request in requests:
             model.queue.remove(request)
-            request.sent_ns = now
+            request.sent_ns = request.sent_ns or now
         del self._turns[model]
         if model.queue:
             self._turns[model] = None
@@ -159,6 +182,9 @@ class Scheduler:
                 expected = model.batcher.request_seconds * len(calls)
                 tokens = [request.tokens for request in requests if request.tokens is not None]
                 device.send(Job(model, Infer(model.id, calls, groups, tokens), requests, expected))
+            case Generation():
+                turns = [sequence_of(request).turn() for request in requests]
+                device.send(Job(model, Step(model.id, turns), requests))
             case task:
                 device.send(Job(model, task, requests))
 
@@ -175,7 +201,8 @@ class Scheduler:
             if device.jobs:
                 device.enforce_timeouts()
                 ahead = device.jobs[-1]
-                if len(device.jobs) > 1 and ahead.requests and not _is_short(device.jobs[0]):
+                may_move = ahead.requests and not isinstance(ahead.task, Step)
+                if len(device.jobs) > 1 and may_move and not _is_short(device.jobs[0]):
                     self._requeue(ahead.model, device.recall(ahead))
         self._dispatch()
 
@@ -204,6 +231,8 @@ class Scheduler:
             self._load_failed(job.model, value)
         elif isinstance(value, EngineError):
             self._fail_all(job.model, job.requests, value)
+        elif isinstance(job.task, Step):
+            self._deliver_step(device, job, value)
         elif job.requests:
             _settle(job.requests[0], value)
         self._dispatch()
@@ -270,6 +299,22 @@ class Scheduler:
             model.batcher.learn(*latest, len(requests) if len(groups) > 1 else len(latest[1]))
         model.stats.last_inference = time.time_ns() // 1_000_000
         self._requeue(model, requests[served:])
+
+    def _deliver_step(
+        self, device: PoolDevice, job: Job, outcomes: list[Piece | EngineError | None]
+    ) -> None:
+        job.model.stats.add_step(len(outcomes), time.monotonic_ns() - job.started_ns)
+        for request, outcome in zip(job.requests, outcomes, strict=True):
+            if isinstance(outcome, EngineError):
+                self.fail(job.model, request, outcome, "BACKEND")
+            elif outcome and not request.future.done():
+                request.suspect = False
+                if sequence_of(request).add(outcome):
+                    _settle(request, None)
+            if request.future.done():
+                device.caches.release(request)  # before the next step, which may reuse its slot
+            else:
+                self.enqueue(job.model, request)
 
 
 def _reply(job: Job, run: Execution, requests: list[Request], now_ns: int) -> None:

@@ -46,6 +46,11 @@ class PoolSettings:
         share = min(self.memory_bytes, system.usable_memory_bytes() // self.device_count)
         return self.resident_bytes or share // 3
 
+    @property
+    def cache_budget_bytes(self) -> int:
+        """The part of that budget which the caches of live sequences may take."""
+        return self.weight_budget_bytes // 2
+
 
 @dataclass(frozen=True, kw_only=True)
 class QueuePolicy:

@@ -27,6 +27,17 @@ class BatchStats:
 
 
 @dataclass(slots=True)
+class SequenceStats:
+    """Totals over the sequences that a decoder has finished."""
+
+    count: int = 0
+    prompt_tokens: int = 0
+    tokens: int = 0
+    first_token_ns: int = 0  # from the request's arrival
+    later_tokens_ns: int = 0
+
+
+@dataclass(slots=True)
 class ModelStats(BatchStats):
     """Totals since the model was loaded. Its own count and times are of requests, not runs."""
 
@@ -35,6 +46,7 @@ class ModelStats(BatchStats):
     success_ns: int = 0
     queue_ns: int = 0
     failure_ns: int = 0
+    sequences: SequenceStats = field(default_factory=SequenceStats)
     failures: Counter[FailureReason] = field(default_factory=Counter)
     batch_stats: defaultdict[int, BatchStats] = field(
         default_factory=lambda: defaultdict(BatchStats)
@@ -43,6 +55,21 @@ class ModelStats(BatchStats):
     @property
     def execution_count(self) -> int:
         return sum(runs.count for runs in self.batch_stats.values())
+
+    def add_sequence(
+        self, prompt_tokens: int, tokens: int, first_token_ns: int, later_tokens_ns: int
+    ) -> None:
+        """Its rate is `tokens` - 1 over the time of those later ones."""
+        self.inference_count += 1
+        self.sequences.count += 1
+        self.sequences.prompt_tokens += prompt_tokens
+        self.sequences.tokens += tokens
+        self.sequences.first_token_ns += first_token_ns
+        self.sequences.later_tokens_ns += later_tokens_ns
+
+    def add_step(self, sequences: int, run_ns: int) -> None:
+        self.batch_stats[sequences].count += 1
+        self.batch_stats[sequences].run_ns += run_ns
 
     def add_failure(self, reason: FailureReason, ns: int = 0) -> None:
         self.failure_ns += ns
@@ -64,6 +91,7 @@ class DeviceMemory:
     limit_bytes: int
     weight_bytes: int
     weight_budget_bytes: int
+    cache_bytes: int  # of live sequences, which count against that budget too
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ import resource
 import signal
 import sys
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 LINUX = sys.platform == "linux"
@@ -65,6 +66,19 @@ def confine(memory_bytes: int) -> None:
             Path("/proc/self/oom_score_adj").write_text("1000")
         with suppress(ValueError):  # a lower limit is in force already
             resource.setrlimit(resource.RLIMIT_DATA, (memory_bytes, memory_bytes))
+
+
+@contextmanager
+def allowance(extra_bytes: int) -> Iterator[None]:
+    """Within it, asking for more than so much further memory raises `MemoryError`."""
+    limits = soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    if LINUX:
+        data_bytes = int(Path("/proc/self/statm").read_text().split()[5]) * mmap.PAGESIZE
+        resource.setrlimit(resource.RLIMIT_DATA, (min(soft, data_bytes + extra_bytes), hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, limits)
 
 
 def return_free_memory() -> None:

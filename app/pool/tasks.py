@@ -15,10 +15,13 @@ from app.pool.messages import (
     Answer,
     Description,
     Drop,
+    Forget,
     Infer,
     Inferred,
     Inspect,
     Load,
+    ReadPrompts,
+    Step,
     Task,
     Tokenize,
 )
@@ -33,6 +36,7 @@ from engine.profile.graph import view_graph
 from engine.profile.refusal import explain, explaining_overflow
 from engine.runtime.compiled import CompiledModel, Overflow
 from engine.runtime.steps import step_signature
+from engine.text.generation.decoder import Piece
 from simulator.device import Device
 from simulator.ir.errors import DeviceError
 
@@ -108,12 +112,19 @@ class Workbench:
         return 0, 0
 
     def _perform(self, task: Task) -> Any:
-        if isinstance(task, Infer):
-            return self._device.in_turn(self._infer, task)
-        if isinstance(task, Tokenize):
-            return self._texts[task.model].encoder.tokenize(task.texts)
-        self._progress.begin_step(Phase.COMPILE)
+        if isinstance(task, Load | Inspect | Drop):
+            self._progress.begin_step(Phase.COMPILE)
         match task:
+            case Infer():
+                return self._device.in_turn(self._infer, task)
+            case Step():
+                return self._device.in_turn(self._step, task)
+            case Tokenize():
+                return self._texts[task.model].encoder.tokenize(task.texts)
+            case ReadPrompts():
+                return list(map(self._texts[task.model].read_prompt, task.prompts))
+            case Forget():
+                return self._texts[task.model].decoder.forget(task.sequence)
             case Load():
                 return self._load(task)
             case Inspect():
@@ -149,7 +160,7 @@ class Workbench:
         else:
             signature, ruling = model.signature, runner.prover.forecast()
         self._runners[task.model] = runner
-        text = self._texts[task.model] = TextSide(spec, compiled)
+        text = self._texts[task.model] = TextSide(spec, compiled, self._settings.cache_budget_bytes)
         return Description(signature, model.weight_bytes, ruling, text.description, stamp)
 
     def _inspect(self, task: Inspect) -> Any:
@@ -200,6 +211,17 @@ class Workbench:
         else:
             outcomes, *rulings = runner.run_together(task.calls)
         return Inferred([self._checked(runner, outcome) for outcome in outcomes], rulings)
+
+    def _step(self, task: Step) -> list[Piece | EngineError | None]:
+        try:
+            outcomes = self._texts[task.model].decoder.take(task.turns)
+        except Exception as fault:
+            error = self._reportable(fault)
+            if len(task.turns) == 1:
+                return [error]
+            log.exception("internal error")  # let it fail only those that meet it alone
+            return [self._step(Step(task.model, [turn]))[0] for turn in task.turns]
+        return [self._reportable(x) if isinstance(x, EngineError) else x for x in outcomes]
 
     def _announce(self, compiling: bool) -> None:
         self._progress.begin_step(Phase.COMPILE if compiling else Phase.RUN)

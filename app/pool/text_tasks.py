@@ -1,7 +1,10 @@
 """A worker's side of a model that takes text."""
 
 import logging
+from typing import TypeVar
 
+from app.pool import system
+from app.pool.messages import Prompt
 from app.pool.settings import ModelSpec
 from engine.batching.execution import Execution
 from engine.batching.runner import Outcome, Runner
@@ -10,15 +13,20 @@ from engine.runtime.compiled import CompiledModel
 from engine.text.description import TextDescription
 from engine.text.encoder import Encoder
 from engine.text.folder import Folder
-from engine.text.model import Decoder, read_text_model
+from engine.text.generation.decoder import Decoder
+from engine.text.model import read_text_model
 
 log = logging.getLogger("ipuserve.pool")
+
+TEMPLATE_BYTES = 256 << 20  # that a chat template may allocate
+
+Kind = TypeVar("Kind", Encoder, Decoder)
 
 
 class TextSide:
     """Whatever is wrong with its files, the model still serves tensors."""
 
-    def __init__(self, spec: ModelSpec, compiled: CompiledModel) -> None:
+    def __init__(self, spec: ModelSpec, compiled: CompiledModel, cache_bytes: int) -> None:
         self.runner = Runner(compiled.unenforced(), insists=spec.scheduling.insists)
         self.model: Encoder | Decoder | None = None
         self.description = TextDescription(reason="it has no folder")
@@ -26,7 +34,7 @@ class TextSide:
             return
         try:
             folder = Folder(spec.folder, spec.path)
-            self.model = read_text_model(folder, compiled.model.signature, spec.text)
+            self.model = read_text_model(folder, compiled, spec.text, cache_bytes)
             self.description = self.model.description
         except Refusal as refusal:
             self.description = TextDescription(reason=str(refusal))
@@ -36,9 +44,23 @@ class TextSide:
 
     @property
     def encoder(self) -> Encoder:
-        if not isinstance(self.model, Encoder):
+        return self._as(Encoder)
+
+    @property
+    def decoder(self) -> Decoder:
+        return self._as(Decoder)
+
+    def _as(self, kind: type[Kind]) -> Kind:
+        if not isinstance(self.model, kind):
             raise InvalidModel("the model's text files have changed; load it again")
         return self.model
+
+    def read_prompt(self, prompt: Prompt) -> list[int]:
+        if isinstance(prompt, str):
+            return self.decoder.encode(prompt, add_special_tokens=True)
+        with system.allowance(TEMPLATE_BYTES):
+            text = self.decoder.template.render(prompt)
+        return self.decoder.encode(text, add_special_tokens=False)
 
     def answers(self, outcomes: list[Outcome], tokens: list[range]) -> list[Outcome]:
         """The outcomes of texts, with only their answers for outputs."""

@@ -23,3 +23,4 @@ class TextDescription:
     max_length: int = 0  # the tokens at which a text is cut, or a decoder's context
     width: int = 0  # of an embedding. 0: the model does not declare it.
     labels: tuple[str, ...] = ()
+    cache_bytes_per_token: int = 0  # of a decoder

@@ -1,30 +1,20 @@
 """Reads a model's folder, and finds from its files and its graph what it does with text."""
 
-from dataclasses import dataclass
-
-from tokenizers import CompiledTokenizer
-
 from engine.errors import InvalidModel
+from engine.runtime.compiled import CompiledModel
 from engine.signature import Signature
-from engine.text.description import TextDescription, TextOptions
+from engine.text.description import TextOptions
 from engine.text.encoder import Encoder
 from engine.text.folder import Folder
+from engine.text.generation.decoder import Decoder
 from engine.text.tokenizer import read_max_length, read_tokenizer
 
 
-@dataclass(frozen=True)
-class Decoder:
-    """A model that takes the keys and values of the tokens before."""
-
-    folder: Folder
-    tokenizer: CompiledTokenizer
-    description: TextDescription
-
-
 def read_text_model(
-    folder: Folder, signature: Signature, options: TextOptions
+    folder: Folder, compiled: CompiledModel, options: TextOptions, cache_bytes: int
 ) -> Encoder | Decoder:
     """Raises `InvalidModel` with the reason why it has no task."""
+    signature = compiled.model.signature
     tokenizer, inputs = read_tokenizer(folder), signature.inputs_by_name
     if "input_ids" not in inputs:
         raise InvalidModel(f"it has no input named input_ids; it takes {list(inputs)[:8]}")
@@ -35,7 +25,7 @@ def read_text_model(
     model: Encoder | Decoder
     if any(name.startswith("past") for name in inputs):
         length = read_max_length(folder, options.max_length)
-        model = Decoder(folder, tokenizer, TextDescription(tasks=("generate",), max_length=length))
+        model = Decoder(folder, tokenizer, compiled, length, cache_bytes)
     elif _is_language_model(folder, signature):
         raise InvalidModel(
             "it is a language model that takes no past_key_values; export it with the task "

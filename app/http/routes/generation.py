@@ -1,0 +1,134 @@
+"""Completions and chats, whole or as a stream of events."""
+
+import asyncio
+from collections.abc import Awaitable
+from contextlib import suppress
+from functools import partial
+
+import orjson
+from fastapi import Request, Response
+from starlette.types import Receive, Scope, Send
+
+from app.errors import Disconnected, openai_error
+from app.http.bodies import Body
+from app.http.routes.dependencies import services
+from app.http.routes.text import find_text_model, text_router
+from app.logs import bugs, log
+from app.pool.completions import Delta, TokenCounts, complete
+from app.protocol import completions
+from app.protocol.completions import Json, Replies
+from app.protocol.generation import ChatRequest, CompletionRequest, GenerationRequest
+from app.protocol.schemas import json_body
+from engine.errors import Refusal, Unavailable
+
+router = text_router()
+
+_OR_EVENTS: dict[int | str, Json] = {200: {"content": {"text/event-stream": {}}}}
+_HEADERS = [
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
+]
+
+
+@router.post(
+    "/v1/completions",
+    response_model=completions.Completion,
+    responses=_OR_EVENTS,
+    openapi_extra=json_body(CompletionRequest),
+)
+async def complete_text(request: Request) -> Response:
+    """How each prompt goes on."""
+    return await _answer(request, CompletionRequest, completions.CompletionReplies)
+
+
+@router.post(
+    "/v1/chat/completions",
+    response_model=completions.ChatCompletion,
+    responses=_OR_EVENTS,
+    openapi_extra=json_body(ChatRequest),
+)
+async def complete_chat(request: Request) -> Response:
+    """The assistant's next message, by the model's own chat template."""
+    return await _answer(request, ChatRequest, completions.ChatReplies)
+
+
+async def _answer(
+    request: Request, schema: type[GenerationRequest], replies_to: type[Replies]
+) -> Response:
+    app = services(request)
+    with app.bodies.open(request, "max_text_bytes") as body:
+        asked = await body.parse(schema)
+        model = (await find_text_model(app, asked.model, "generate")).model
+        try:
+            asked.check()
+        except Refusal:
+            model.stats.add_failure("OTHER")
+            raise
+        work = partial(complete, prompts=asked.prompts, wishes=asked.wishes)
+        if asked.stream:
+            events = _Events(replies_to(asked), body)
+            return await events.begun(app.pool.begin(model, partial(work, show=events.add)))
+        deltas: list[Delta] = []
+        errand = app.pool.begin(model, partial(work, show=deltas.append))
+        counts = await body.unless_disconnected(errand)
+    content = orjson.dumps(replies_to(asked).whole(deltas, counts))
+    return Response(content, media_type="application/json")
+
+
+class _Events(Response):
+    """A slow reader holds up no step: its text waits here."""
+
+    _errand: asyncio.Task[TokenCounts]
+
+    def __init__(self, replies: Replies, body: Body) -> None:
+        self.background = None
+        self._replies, self._body = replies, body
+        self._unsent = list(map(orjson.dumps, replies.opening_chunks()))
+        self._news = asyncio.Event()
+
+    def add(self, delta: Delta) -> None:
+        self._unsent += map(orjson.dumps, self._replies.chunks(delta))
+        self._news.set()
+
+    async def begun(self, errand: asyncio.Task[TokenCounts]) -> Response:
+        """It waits for the first text, so that a failure before that has its own status."""
+        self._errand = errand
+        errand.add_done_callback(lambda _: self._news.set())
+        await self._unless_disconnected(self._news.wait())
+        if errand.done():
+            errand.result()
+        return self
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with suppress(Disconnected):
+            await self._unless_disconnected(self._send_all(send))
+
+    async def _unless_disconnected(self, work: Awaitable[object]) -> None:
+        try:
+            await self._body.unless_disconnected(asyncio.ensure_future(work))
+        except BaseException:
+            self._errand.cancel()
+            raise
+
+    async def _send_all(self, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
+        has_more = True
+        while has_more:
+            await self._news.wait()
+            self._news.clear()
+            has_more = not self._errand.done()
+            events, self._unsent = self._unsent + ([] if has_more else self._ending()), []
+            data = b"".join(b"data: %b\n\n" % event for event in events)
+            await send({"type": "http.response.body", "body": data, "more_body": has_more})
+
+    def _ending(self) -> list[bytes]:
+        """A failure must be said: clients take a stream that merely ends for a success."""
+        try:
+            closing = self._replies.closing_chunks(self._errand.result())
+        except Exception as error:
+            if not isinstance(error, Refusal | Unavailable):
+                bugs.report(error)
+            log.info("a stream failed", extra={"fault": type(error).__name__})
+            closing = [openai_error(error)]
+        return [*map(orjson.dumps, closing), b"[DONE]"]
