@@ -8,9 +8,10 @@ FOLDER holds model folders, each with a cases.json of the answers that its own l
     embed       texts, embeddings
     rerank      query, texts, logits
     classify    texts, labels (the best of each), scores (its probability)
+    generate    cases, each with messages or a prompt, prompt_tokens, greedy tokens and their text
 
-Each is sent with `ipuserve deploy` to a server with a device for each core. It exits with 1 if any
-answers disagree; a missed target for speed is only printed.
+Each is sent with `ipuserve deploy` to a server with a device for each core, or with one for a
+decoder. It exits with 1 if any answers disagree; a missed target for speed is only printed.
 """
 
 import argparse
@@ -21,21 +22,18 @@ import tempfile
 from pathlib import Path
 
 from app.pool.system import usable_cores
-from benchmarks.text import encoders
+from benchmarks.text import encoders, generation
 from tests.support.server import COMMAND, ENVIRONMENT, Server
 
 
 def measure(folder, seconds):
-    cases, name, cores = (
-        json.loads((folder / "cases.json").read_text()),
-        folder.name,
-        usable_cores(),
-    )
-    if cases["kind"] not in ("embed", "rerank", "classify"):
-        return True
+    cases, name = json.loads((folder / "cases.json").read_text()), folder.name
+    cores = 1 if cases["kind"] == "generate" else usable_cores()
     with tempfile.TemporaryDirectory() as models, Server(models, "--devices", cores) as server:
         deploy = [*COMMAND, "deploy", folder, "--url", server.url]
         subprocess.run(deploy, env=ENVIRONMENT, check=True, stdout=subprocess.DEVNULL)
+        if cases["kind"] == "generate":
+            return generation.measure(server, name, folder, cases, seconds)
         agrees = encoders.check(server, name, cases)
         if cases["kind"] == "embed":
             agrees &= encoders.time_sentences(server, name, folder, cores, seconds)
