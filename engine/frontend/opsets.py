@@ -1,6 +1,7 @@
 """Finds the lowering of each node, and collects what is unsupported."""
 
 from collections.abc import Iterable, Mapping
+from keyword import iskeyword
 from typing import Any
 
 from onnx import NodeProto, OperatorSetIdProto, defs
@@ -40,6 +41,7 @@ class Resolver:
         if not domain and domain not in opsets:
             raise InvalidModel("the model does not say which opset of ai.onnx it uses")
         opset = opsets.get(domain, 1)
+        given = {name + "_" * iskeyword(name): it for name, it in given.items()}  # as in `lambda_`
         found = self._find(node, domain, opset, inputs, tuple(given))
         if isinstance(found, str):
             lack = found

@@ -18,7 +18,7 @@ from onnx import (
 )
 
 from engine.errors import InvalidModel
-from engine.frontend.annotations import DEBUG_ID, DEBUG_TABLE, MARK, MARK_CODES
+from engine.frontend.annotations import DEBUG_ID, DEBUG_TABLE, MARK, MARK_CODES, read_hints
 from engine.frontend.extent import Surveyor, called
 from engine.frontend.model import Graph, OnnxNode, Symbol
 from engine.frontend.opsets import Opsets, Resolver, read_opsets
@@ -26,7 +26,7 @@ from engine.frontend.order import in_order
 from engine.frontend.segment import IDENTITY
 from engine.frontend.weights import Stored, Weights
 from engine.limits import Limits
-from simulator.ir.program import Mark, Origin, TensorType
+from simulator.ir.program import NO_HINTS, Hints, Mark, Origin, TensorType
 
 
 @dataclass
@@ -41,6 +41,7 @@ class Frame:
     arguments: Mapping[str, AttributeProto] = field(default_factory=dict)  # the call's attributes
     prefix: str = ""  # the names of the calls
     mark: Mark = None
+    hints: Hints = NO_HINTS
 
     def define(self, name: str) -> Symbol:
         if name in self.names:
@@ -129,7 +130,7 @@ class _Parser:
         )
         name = frame.prefix + checked_text(proto.name or next(iter(proto.output), ""))
         built_at = self.built_at.get(attributes[DEBUG_ID].i, "") if DEBUG_ID in attributes else ""
-        origin = Origin(name, operator, built_at)
+        origin = Origin(name, operator, built_at, read_hints(attributes, frame.hints))
         mark = MARK_CODES.get(attributes[MARK].i) if MARK in attributes else frame.mark
         # ONNX leaves names that begin with two underscores to tools.
         attributes = {key: it for key, it in attributes.items() if not key.startswith("__")}
@@ -180,6 +181,7 @@ class _Parser:
             arguments=arguments,
             prefix=f"{origin.name[-200:]}/",
             mark=mark,
+            hints=origin.hints,
         )
         for node in in_order(function.node, frame.sees):
             self._node(node, frame)
@@ -190,7 +192,7 @@ class _Parser:
 
     def _attribute(self, proto: AttributeProto, node: NodeProto, origin: Origin, at: Frame) -> Any:
         if proto.type == AttributeProto.GRAPH:
-            inner = replace(at, parent=at, names={}, nodes=[], made=set())
+            inner = replace(at, parent=at, names={}, nodes=[], made=set(), hints=origin.hints)
             return self._graph(proto.g, _supplied_inputs(proto.g, node, at), inner)
         if proto.type in (AttributeProto.UNDEFINED, AttributeProto.GRAPHS) or proto.ref_attr_name:
             raise InvalidModel(f"{origin}: attribute {proto.name!r} has no usable value")
@@ -217,7 +219,7 @@ def _trimmed(symbols: list[Symbol | None]) -> list[Symbol | None]:
 def _supplied_inputs(body: GraphProto, node: NodeProto, outer: Frame) -> list[ValueInfoProto]:
     """PopART also lists what a body captures among its inputs; the node supplies the others."""
     count = {"If": 0, "Loop": max(2, len(node.input))}.get(node.op_type, len(node.input))
-    surplus = len(body.input) - count if node.op_type in ("If", "Loop", "Scan") else 0
+    surplus = len(body.input) - count if node.op_type in ("If", "Loop", "Scan", "Call") else 0
     defaults = {tensor.name for tensor in body.initializer}
     supplied = []
     for info in reversed(body.input):
