@@ -1,7 +1,6 @@
 """Every operator of an opset as a method, made from ONNX's schemas."""
 
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from inspect import Parameter, Signature
 from typing import Any
@@ -9,10 +8,11 @@ from typing import Any
 import numpy as np
 from onnx import AttributeProto, TensorProto, defs, numpy_helper
 
+from engine.builder.caller import find_caller
+from engine.builder.draft import Draft
 from engine.errors import InvalidOption
+from engine.frontend.opsets import OLDEST
 
-# Takes the operator, inputs, number of outputs, attributes, debug name and the caller's line.
-AddNode = Callable[[str, Sequence[str], int, dict[str, Any], str, str], list[str]]
 LOGICAL = {"And", "If", "Not", "Or", "Xor"}  # most are keywords of Python
 
 
@@ -21,9 +21,14 @@ class Operators:
     between words are allowed. Each takes a list of inputs; then `num_outputs`, if that can vary;
     then the required attributes and the others, each in alphabetical order."""
 
-    def __init__(self, opset: int, add_node: AddNode) -> None:
+    def __init__(self, draft: Draft, opset: int) -> None:
+        if not OLDEST <= opset <= defs.onnx_opset_version():
+            raise InvalidOption(
+                f"opset must be {OLDEST} to {defs.onnx_opset_version()}, got {opset}"
+            )
+        draft.shared.use("", opset)
+        self._draft = draft
         self._opset = opset
-        self._add_node = add_node
 
     def __dir__(self) -> list[str]:
         return [_method_name(schema.name) for schema in _schemas(self._opset).values()]
@@ -35,17 +40,15 @@ class Operators:
         signature = _signature(schema.name, self._opset)
 
         def build(*arguments: Any, **keywords: Any) -> str | list[str]:
-            caller = sys._getframe(1)
-            line = f"{caller.f_code.co_filename}:{caller.f_lineno}"
             try:
-                return self._build(schema, signature.bind(*arguments, **keywords).arguments, line)
+                return self._build(schema, signature.bind(*arguments, **keywords).arguments)
             except (TypeError, ValueError) as fault:
-                raise InvalidOption(f"{schema.name} at {line}: {fault}") from fault
+                raise InvalidOption(f"{schema.name} at {find_caller().line}: {fault}") from fault
 
         vars(build)["__signature__"], build.__doc__ = signature, schema.doc
         return build
 
-    def _build(self, schema: defs.OpSchema, given: dict[str, Any], line: str) -> str | list[str]:
+    def _build(self, schema: defs.OpSchema, given: dict[str, Any]) -> str | list[str]:
         inputs, debug_name = given.pop("args", []), given.pop("debug_name", "")
         wanted = given.pop("num_outputs", None)
         count = schema.min_output if wanted is None else wanted
@@ -62,7 +65,7 @@ class Operators:
             if value is not None
         }
         names = [name or "" for name in inputs]
-        outputs = self._add_node(schema.name, names, count, attributes, debug_name, line)
+        outputs = self._draft.add_node(schema.name, names, count, attributes, debug_name)
         return outputs[0] if wanted is None and count == 1 else outputs
 
 
@@ -108,6 +111,8 @@ def _converted(value: Any, type: Any) -> Any:
             return int(value)
         case AttributeProto.INTS:
             return [int(item) for item in value] or None
+        case AttributeProto.STRINGS:
+            return value or None
         case AttributeProto.TENSOR if not isinstance(value, TensorProto):
             return numpy_helper.from_array(np.asarray(value))
     return value

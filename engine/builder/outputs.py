@@ -13,7 +13,7 @@ def type_outputs(model: ModelProto) -> None:
         hints |= more
         types = hints | infer_types(model, hints.values())
     for output in model.graph.output:
-        if output.name in types:
+        if output.name in types and not output.HasField("type"):
             output.type.CopyFrom(types[output.name].type)
 
 

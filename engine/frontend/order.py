@@ -18,7 +18,7 @@ def in_order(nodes: Sequence[NodeProto], exists: Callable[[str], bool]) -> list[
 
     def needs(at: int) -> Iterator[str]:
         # A subgraph may read an outer tensor, and then make one of its own by the same name.
-        made = (name for name in _reads(nodes[at]) if name in makers)
+        made = (name for name in names_read(nodes[at]) if name in makers)
         return (name for name in made if makers[name] < at or not exists(name))
 
     placed: dict[int, NodeProto] = {}
@@ -41,7 +41,8 @@ def in_order(nodes: Sequence[NodeProto], exists: Callable[[str], bool]) -> list[
     return list(placed.values())
 
 
-def _reads(node: NodeProto) -> Iterator[str]:
+def names_read(node: NodeProto) -> Iterator[str]:
+    """Its inputs, and what its subgraphs capture."""
     yield from node.input
     for attribute in node.attribute:
         if attribute.type == AttributeProto.GRAPH:
@@ -52,7 +53,7 @@ def _captures(graph: GraphProto) -> list[str]:
     own = {it.name for it in graph.input} | {it.name for it in graph.initializer}
     own.update(sparse.values.name for sparse in graph.sparse_initializer)
     own.update(name for node in graph.node for name in node.output)
-    read = [name for node in graph.node for name in _reads(node)]
+    read = [name for node in graph.node for name in names_read(node)]
     return [name for name in read + [it.name for it in graph.output] if name not in own]
 
 
