@@ -28,6 +28,11 @@ class AnchorReturnType:
         object.__setattr__(self, "kind", kind)
 
 
+def returned_count(anchor: AnchorReturnType, batches_per_step: int) -> int:
+    """How many tensors a step gives for the anchor."""
+    return batches_per_step // (anchor.period or 1) if anchor.kind in ("All", "EveryN") else 1
+
+
 @dataclass(frozen=True)
 class DataFlow:
     """How many batches one run takes, and what it returns. No anchors: every output, `All`."""
@@ -38,6 +43,11 @@ class DataFlow:
     def __post_init__(self) -> None:
         if self.batches_per_step <= 0:
             raise InvalidOption(f"batches_per_step must be 1 or more, got {self.batches_per_step}")
+        if not isinstance(self.anchors, Mapping):
+            raise InvalidOption(
+                f"anchors must map names to AnchorReturnTypes, got {self.anchors!r}; write "
+                "{name: AnchorReturnType('All')}, or use engine.popart.DataFlow, which takes a list"
+            )
         for name, anchor in self.anchors.items():
             if not isinstance(anchor, AnchorReturnType):
                 raise InvalidOption(f"anchor {name!r} must be an AnchorReturnType, got {anchor!r}")

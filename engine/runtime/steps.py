@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from engine.dataflow import AnchorReturnType, DataFlow
+from engine.dataflow import AnchorReturnType, DataFlow, returned_count
 from engine.errors import InvalidInput, InvalidOption
 from engine.runtime.compiled import CompiledModel
 from engine.runtime.executable import RunResult
@@ -69,7 +69,7 @@ class _Gatherer:
     def __init__(self, name: str, anchor: AnchorReturnType, count: int) -> None:
         self.name = name
         self.adds = anchor.kind == "Sum"
-        self.period = _period(anchor, count)
+        self.period = count // returned_count(anchor, count)
         self.kept: list[Array] = []
         self.dtype: DType | None = None  # of a batch: a sum is kept in a wider one
 
@@ -109,9 +109,5 @@ def step_signature(signature: Signature, dataflow: DataFlow) -> Signature:
         anchor = dataflow.anchors.get(spec.name, EVERY_BATCH)
         if anchor.kind == "Sum" and spec.dtype in (BOOL, STRING):
             raise InvalidOption(f"anchor {spec.name!r} is {spec.dtype}, but Sum needs numbers")
-        outputs.append(stacked(spec, count // _period(anchor, count)))
+        outputs.append(stacked(spec, returned_count(anchor, count)))
     return Signature(tuple(stacked(spec, count) for spec in signature.inputs), tuple(outputs))
-
-
-def _period(anchor: AnchorReturnType, batches_per_step: int) -> int:
-    return anchor.period or (1 if anchor.kind == "All" else batches_per_step)

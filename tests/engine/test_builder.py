@@ -197,6 +197,7 @@ PRINTED = {
     "conditional": "True [0. 0. 0. 0.]\nFalse [-2. -2. -2. -2.]",
     "recompute_marks": "op1:0 recompute\nop2:0 checkpoint\nop3:0 checkpoint\nop4:0 checkpoint",
     "simple_addition": "Add:0 = [4. 8.]",
+    "popart_script": "layer1/Gelu:0 (3, 4, 64) 16.0",
 }
 
 

@@ -1,5 +1,7 @@
 """Arithmetic, and the operators that change nothing in inference."""
 
+from collections.abc import Callable
+
 from engine.frontend.ops.activations import gelu, swish
 from engine.frontend.ops.elementwise import modulo
 from engine.frontend.ops.graphcore import graphcore_operator
@@ -7,7 +9,7 @@ from engine.frontend.tensor import Tensor, apply
 from simulator.expr import operations as ops
 from simulator.ir.dtypes import is_float
 
-for _name, _lowering in {
+WITHOUT_ATTRIBUTES: dict[str, Callable[..., Tensor]] = {
     "Atan2": lambda a, b: apply(ops.atan2, a, b),
     "BitwiseAnd": lambda a, b: apply(ops.bitwise_and, a, b),
     "BitwiseNot": lambda x: apply(ops.bitwise_not, x),
@@ -24,7 +26,8 @@ for _name, _lowering in {
     "Remainder": lambda a, b: modulo(a, b),
     "Round": lambda x: apply(ops.round, x),
     "Swish": lambda x: swish(x),
-}.items():
+}
+for _name, _lowering in WITHOUT_ATTRIBUTES.items():
     graphcore_operator(_name)(_lowering)
 
 

@@ -1,0 +1,72 @@
+"""Reading a model as PopART's classes take it, and `GraphTransformer`."""
+
+import os
+from collections.abc import Callable
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import ModelProto, TensorProto, helper, numpy_helper
+
+from engine.builder.draft import nested
+from engine.errors import InvalidModel
+from engine.popart.notices import ignore, lacking
+
+ModelOrFile = str | os.PathLike[str] | bytes
+# PopART needs these before it can run a model. We run the model as it is.
+NEEDLESS = {
+    "convertAllFixedPointInitializersToConstants",
+    "convertInitializersToConstants",
+    "removeUnusedInputs",
+}
+INTEGER_CONVERSIONS = {
+    f"convert{it}ToINT32" for it in ("UINT8", "INT8", "UINT16", "INT16", "INT64")
+}
+
+
+def read_model(source: ModelOrFile) -> ModelProto:
+    try:
+        if isinstance(source, bytes):
+            return onnx.load_model_from_string(source)
+        return onnx.load_model(source, format="protobuf")
+    except (OSError, DecodeError, onnx.checker.ValidationError) as fault:
+        raise InvalidModel(f"expected an ONNX model, or the name of its file: {fault}") from fault
+
+
+class GraphTransformer:
+    def __init__(self, modelProtoOrFilename: ModelOrFile) -> None:
+        self._model = read_model(modelProtoOrFilename)
+
+    def getModelProto(self) -> bytes:
+        return self._model.SerializeToString()
+
+    def convertFloatsToHalfs(self) -> None:
+        self._convert(TensorProto.FLOAT, TensorProto.FLOAT16)
+
+    def convertDoublesToFloats(self) -> None:
+        self._convert(TensorProto.DOUBLE, TensorProto.FLOAT)
+
+    def convertDoublesToHalfs(self) -> None:
+        self._convert(TensorProto.DOUBLE, TensorProto.FLOAT16)
+
+    def convertBFloats16ToFloat32(self) -> None:
+        self._convert(TensorProto.BFLOAT16, TensorProto.FLOAT)
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        if name not in NEEDLESS | INTEGER_CONVERSIONS:
+            raise lacking("GraphTransformer", name)
+        return lambda *_, **__: ignore(f"{name}, as it can run the model without")
+
+    def _convert(self, old: int, new: int) -> None:
+        dtype = helper.tensor_dtype_to_np_dtype(new)
+        for graph in nested(self._model.graph):
+            attributes = [attribute for node in graph.node for attribute in node.attribute]
+            for tensor in (*graph.initializer, *(it.t for it in attributes)):
+                if tensor.data_type == old:
+                    values = numpy_helper.to_array(tensor).astype(dtype)
+                    tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
+            for attribute in attributes:
+                if attribute.name in ("to", "dtype") and attribute.i == old:
+                    attribute.i = new
+            for info in (*graph.input, *graph.output, *graph.value_info):
+                if info.type.tensor_type.elem_type == old:
+                    info.type.tensor_type.elem_type = new

@@ -1,0 +1,90 @@
+"""A model as PopART compiles it: for one shape of each input, with the session's hints."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from engine.cache import Cache
+from engine.errors import InvalidInput, InvalidOption
+from engine.frontend.faults import refusing
+from engine.frontend.model import Graph, Model, OnnxNode, Symbol
+from engine.frontend.segment import tensor_types
+from engine.frontend.trace import Rules
+from engine.popart.tensors import InputShapeInfo, TensorInfo
+from engine.runtime.requests import checked_shapes
+from engine.signature import Signature, TensorSpec
+from simulator.ir.constant import Constant
+from simulator.ir.dtypes import Array
+from simulator.ir.program import NO_HINTS, Hints, TensorType
+
+
+def symbols_read(graph: Graph) -> set[Symbol]:
+    return {*graph.outputs, *(symbol for node in graph.nodes for symbol in node.reads)}
+
+
+def with_static_inputs(model: Model, shapes: InputShapeInfo) -> Model:
+    """Only the inputs that an anchor depends on are kept."""
+    graph = model.graph
+    read = symbols_read(graph)
+    inputs = {
+        symbol: _static(spec, shapes)
+        for symbol, spec in zip(graph.inputs, model.signature.inputs, strict=True)
+        if symbol in read and not spec.optional
+    }
+    signature = Signature(tuple(inputs.values()), model.signature.outputs)
+    return replace(model, graph=replace(graph, inputs=tuple(inputs)), signature=signature)
+
+
+def _static(spec: TensorSpec, shapes: InputShapeInfo) -> TensorSpec:
+    if shapes.has(spec.name):
+        spec.check_shape(shape := shapes.get(spec.name).shape())
+        spec = replace(spec, shape=tuple(shape))
+    if not (spec.is_static and spec.is_tensor):
+        raise InvalidOption(
+            f"input {spec.name!r} has no fixed shape; give it one in an InputShapeInfo{spec.naming}"
+        )
+    return spec
+
+
+def with_hints(graph: Graph, by_operator: Mapping[str, Hints]) -> Graph:
+    """A node's own hints come first."""
+
+    def hinted(node: OnnxNode) -> OnnxNode:
+        own, usual = node.origin.hints, by_operator.get(node.origin.operator, NO_HINTS)
+        hints = usual._replace(**{k: v for k, v in own._asdict().items() if v is not None})
+        attributes = {
+            name: with_hints(value, by_operator) if isinstance(value, Graph) else value
+            for name, value in node.attributes.items()
+        }
+        return replace(node, origin=node.origin._replace(hints=hints), attributes=attributes)
+
+    return replace(graph, nodes=tuple(map(hinted, graph.nodes)))
+
+
+def tensor_infos(model: Model) -> dict[str, TensorInfo]:
+    graph = model.graph
+    with refusing("compiling the model"), np.errstate(all="ignore"):
+        types = tensor_types(graph, checked_shapes(model, {}), Rules(model.limits, Cache(0)))
+    types |= {symbol: symbol.constant.type for symbol in symbols_read(graph) if symbol.constant}
+    return {symbol.name: TensorInfo(type.dtype, type.shape) for symbol, type in types.items()}
+
+
+def replace_weights(graph: Graph, arrays: Mapping[str, Array]) -> list[str]:
+    """Returns the names that are not those of weights which the graph reads."""
+    weights = {it.name: (it, it.constant.type) for it in symbols_read(graph) if it.constant}
+    changes = [(*weights[name], array) for name, array in arrays.items() if name in weights]
+    for symbol, type, array in changes:
+        if (given := TensorType(array.shape, array.dtype)) != type:
+            raise InvalidInput(f"weight {symbol.name!r} is {type}, but was given as {given}")
+    for symbol, _, array in changes:
+        symbol.constant = Constant.of(array.copy())
+    return [name for name in arrays if name not in weights]
+
+
+def ipus_named(graph: Graph) -> Iterator[int]:
+    for node in graph.nodes:
+        if node.origin.hints.ipu is not None:
+            yield node.origin.hints.ipu
+        for body in node.bodies:
+            yield from ipus_named(body)

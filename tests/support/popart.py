@@ -1,0 +1,27 @@
+"""The steps that every PopART script ends with."""
+
+from engine import popart
+
+
+def session_of(builder, anchors, *, batches=1, device=None, **options):
+    settings = popart.SessionOptions()
+    for name, value in options.items():
+        setattr(settings, name, value)
+    return popart.InferenceSession(
+        fnModel=builder.getModelProto(),
+        dataFlow=popart.DataFlow(batches, anchors),
+        deviceInfo=popart.DeviceManager().createIpuModelDevice(device or {}),
+        userOptions=settings,
+    )
+
+
+def step(session, inputs):
+    session.prepareDevice()
+    anchors = session.initAnchorArrays()
+    session.weightsFromHost()
+    session.run(popart.PyStepIO(inputs, anchors))
+    return anchors
+
+
+def value_of(builder, name, inputs):
+    return step(session_of(builder, [name]), inputs)[name]
