@@ -29,7 +29,12 @@ POOLINGS: dict[str, Callable[[Array, int], Array]] = {
     ),
     "lasttoken": lambda states, first: states[-1],
 }
-_OLDER_NAMES = {"cls": "cls_token", "max": "max_tokens", "mean": "mean_tokens"}
+_OLDER_NAMES = {
+    "cls": "cls_token",
+    "max": "max_tokens",
+    "mean": "mean_tokens",
+    "weightedmean": "weightedmean_tokens",
+}
 
 
 def normalized(vectors: Array) -> Array:
