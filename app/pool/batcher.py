@@ -17,6 +17,7 @@ from engine.plan.joined import JOINED_ROWS
 LOOKAHEAD = 256  # how far down the queue to look for requests that can go with the first
 MAX_KINDS = 4096  # that are remembered
 RARE_GROUP_PATIENCE = 32  # a guess at how many merged pairs repay a proof and a compile
+MERGED_TEXTS = 8
 JOINED_COMPILE_SECONDS = 0.25  # while shapes are new, fewer are joined, so that none waits long
 
 
@@ -85,7 +86,16 @@ class Batcher:
         if not self._may_merge(waiting[0]):
             return waiting[:1]
         group, _ = self._like_first(waiting)
+        if waiting[0].tokens is not None:
+            return self._texts_worth_merging(group[:most])
         return self._worth_merging(group[:most])
+
+    def _texts_worth_merging(self, group: list[Request]) -> list[Request]:
+        """Texts come in every length, and merging those that join saves only a twentieth. So they
+        merge at one size, and only at a length that keeps coming."""
+        if len(group) < MERGED_TEXTS or self._sight(group[0]) < MERGED_TEXTS * RARE_GROUP_PATIENCE:
+            return group[:1]
+        return group[:MERGED_TEXTS]
 
     def _rows(self, requests: Sequence[Request]) -> float:
         return self._rows_per_element * sum(map(_elements, requests))
@@ -115,8 +125,11 @@ class Batcher:
         """A chance pair in a queue of many shapes repays its compile only if it keeps coming."""
         if not 1 < len(group) < min(4, len(self._queue) / 2):
             return False
-        earlier = self._sightings.find(group[0].kind, 0)
-        return self._sightings.put(group[0].kind, earlier + 1) < RARE_GROUP_PATIENCE
+        return self._sight(group[0]) < RARE_GROUP_PATIENCE
+
+    def _sight(self, request: Request) -> int:
+        """How often its kind has now been weighed for merging."""
+        return self._sightings.put(request.kind, self._sightings.find(request.kind, 0) + 1)
 
 
 def _batch(groups: list[list[Request]]) -> Batch:
