@@ -36,6 +36,8 @@ class Bodies:
         if size > getattr(self.settings, setting):
             subject = f"the body, of {size:,} bytes or more,"
             raise TooLarge(self.settings.over_limit(setting, subject))
+        if setting == "max_text_bytes":  # such a request is an inference too
+            self.check_size(size)
 
     def hold(self, size: int) -> None:
         if self._buffered_bytes + size > self.settings.max_buffered_bytes:

@@ -50,7 +50,8 @@ class Encoder:
         config = folder.document("config_sentence_transformers.json")
         self._prompts = config.part("prompts").strings()
         self._default_prompt = config.get("default_prompt_name", str)
-        self._padding_id = folder.document("config.json").get("pad_token_id", int) or 0
+        padding_id = folder.document("config.json").get("pad_token_id", int) or 0
+        self._padding_id = padding_id if 0 <= padding_id < tokenizer.get_vocab_size() else 0
 
         length = read_max_length(folder, options.max_length, self._fixed_length)
         if isinstance(head, Embedder):
@@ -83,10 +84,11 @@ class Encoder:
     def answer(self, outputs: Tensors, tokens: range) -> Array:
         """What is kept of one text's run: its vector, or its logits over its scores."""
         values = outputs[self._head.output]
-        if values.ndim != self._head.rank or len(values) != 1 or not values.size:
+        is_sound = values.ndim == self._head.rank and values.size and not values.dtype.hasobject
+        if not is_sound or len(values) != 1:
             raise InvalidModel(
-                f"the output {self._head.output!r} should have {self._head.rank} axes, the first "
-                f"for the texts, but one text gave the shape {list(values.shape)}"
+                f"the output {self._head.output!r} should have numbers on {self._head.rank} axes, "
+                f"but one text gave {values.dtype} of shape {list(values.shape)}"
             )
         answer = self._head(values[0].astype(np.float32, copy=False), tokens)
         if not np.isfinite(answer).all():
@@ -122,6 +124,9 @@ def _fixed_length(signature: Signature) -> int | None:
     """The length to which texts are padded, if the graph takes no other."""
     if unknown := sorted(signature.required.difference(INPUTS)):
         raise InvalidModel(f"it needs the inputs {unknown[:4]}, but a text gives only {INPUTS}")
+    for spec in signature.inputs:
+        if spec.name in ("input_ids", "position_ids") and spec.dtype not in (np.int32, np.int64):
+            raise InvalidModel(f"its {spec.name} must be int32 or int64, not {spec.dtype}")
     shape = signature.inputs_by_name["input_ids"].shape or (DYNAMIC, DYNAMIC)
     if len(shape) != 2 or shape[0] not in (DYNAMIC, 1):
         raise InvalidModel(f"its input_ids has the shape {list(shape)}, which cannot take one text")

@@ -99,3 +99,9 @@ def test_two_servers_share_one_folder(tmp_path):
         assert sorted(versions) == list("345678")
         for replica in (one, two):
             assert [factor_of(replica, f"m/versions/{v}") for v in versions] == list(range(6))
+
+
+def test_an_upload_that_repeats_a_version_of_the_first_format_is_that_version(tmp_path):
+    shutil.copytree(FIXTURE, tmp_path, dirs_exist_ok=True)
+    with Server(tmp_path) as server:
+        assert server.put("add", (FIXTURE / "add/1/model.onnx").read_bytes()) == "1"

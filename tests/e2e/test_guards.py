@@ -11,6 +11,7 @@ import pytest
 from tests.support.models import parse
 from tests.support.server import Server, refused, request, succeeded, wait_until
 from tests.support.serving import ADD, ADD_INPUTS, ROW, listing, start_request, times
+from tests.support.text import refused_text
 
 LIMITS = {
     "max-request-bytes": 5000,
@@ -55,6 +56,11 @@ def tidy(server):
     server.http.delete("/v2/models/m")
     assert {path.name for path in server.repository.parent.iterdir()} == {"keys", "models"}
     assert {path.name for path in server.repository.iterdir()} == {".ipuserve", "add"}
+
+
+def test_a_request_with_text_is_bounded_as_any_inference_is(server):
+    response = server.http.post("/v1/embeddings", content=b" " * 5001)
+    assert "--max-request-bytes" in refused_text(response, 413)
 
 
 def test_every_route_has_the_key_of_its_role(server):

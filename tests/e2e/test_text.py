@@ -2,18 +2,22 @@
 
 import json
 import os
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import openai
 import pytest
+from onnx import numpy_helper
 
-from tests.support.models import assert_close
+from tests.support.models import assert_close, normal
 from tests.support.server import Server, refused, succeeded, wait_until
 from tests.support.serving import HOLDING, lay_out, metric, start_request, waiting
 from tests.support.text import (
     WIDTH,
+    WORDS,
     as_files,
     bare_folder,
     client_of,
@@ -217,6 +221,33 @@ def test_many_texts_use_every_device_let_others_in_and_outlive_a_worker(small):
     for at in range(3):
         expected = unit(reference(encoder(width=512), texts[at]).mean(0))
         assert_close(got[at::3], np.broadcast_to(expected, got[at::3].shape))
+
+
+def test_a_query_counts_once_for_each_document(server):
+    body = {"model": "reranker", "query": "hi " * 3000, "documents": ["hi"] * 2000}
+    assert "--max-text-bytes" in refused_text(server.http.post("/v1/rerank", json=body), 413)
+
+
+def test_a_text_that_gives_no_numbers_fails_alone(server, name):
+    model = encoder()
+    words = normal(len(WORDS), WIDTH)
+    words[WORDS.index("cat")] = np.nan
+    model.graph.initializer[0].CopyFrom(numpy_helper.from_array(words, "words"))
+    folder = embedder_folder(model=model) | {"config.pbtxt": HOLDING.format("")}
+    succeeded(upload_folder(server, name, folder))
+    with ThreadPoolExecutor(4) as threads:
+        bad, *good = threads.map(lambda text: embed(server, name, text), ["cat", *["hi"] * 3])
+    assert "NaN" in refused_text(bad)
+    for response in good:
+        assert_close(vectors(response)[0], embedding_of("hi"))
+
+
+def test_the_second_format_still_opens(tmp_path):
+    """Never regenerate the fixture: add another beside it."""
+    shutil.copytree(Path(__file__).with_name("repository-format-2"), tmp_path, dirs_exist_ok=True)
+    with Server(tmp_path) as server:
+        got = vectors(embed(server, "embedder", "red kite flies"))[0]
+    assert_close(got, reference(encoder(), "red kite").max(0))
 
 
 def test_a_full_queue_refuses_text_too(small):

@@ -6,13 +6,16 @@ from functools import partial
 import orjson
 from fastapi import Request, Response
 
+from app.errors import TooLarge
 from app.http.bodies import THREAD_BYTES
 from app.http.routes.dependencies import services
 from app.http.routes.text import find_text_model, text_router
 from app.pool.texts import encode_texts
 from app.protocol import encoding
 from app.protocol.schemas import json_body
+from app.settings import Settings
 from engine.errors import LimitExceeded, Refusal
+from engine.text.encoder import Texts
 
 router = text_router()
 
@@ -54,9 +57,7 @@ async def _answer(request: Request, schema: type[encoding.TextsRequest]) -> Resp
         asked = await body.parse(schema)
         model = (await find_text_model(app, asked.model, asked.task)).model
         try:
-            if (count := len(asked.texts.items)) > app.settings.max_texts:
-                subject = f"the count of {count:,} texts"
-                raise LimitExceeded(app.settings.over_limit("max_texts", subject))
+            _check_limits(asked.texts, app.settings)
             asked.check(model.text)
         except Refusal:
             model.stats.add_failure("OTHER")
@@ -70,3 +71,11 @@ async def _answer(request: Request, schema: type[encoding.TextsRequest]) -> Resp
     is_small = encoded.answers.nbytes < THREAD_BYTES
     content = coded() if is_small else await asyncio.to_thread(coded)
     return Response(content, media_type="application/json")
+
+
+def _check_limits(texts: Texts, settings: Settings) -> None:
+    if (count := len(texts.items)) > settings.max_texts:
+        raise LimitExceeded(settings.over_limit("max_texts", f"the count of {count:,} texts"))
+    if (size := count * len((texts.query or "").encode())) > settings.max_text_bytes:
+        subject = f"the query, at {size:,} bytes for its {count:,} documents,"
+        raise TooLarge(settings.over_limit("max_text_bytes", subject))
