@@ -1,6 +1,8 @@
 """The README's commands, run as written, and the published MiniLM that they deploy."""
 
+import json
 import re
+import shlex
 import subprocess
 import sys
 
@@ -10,10 +12,13 @@ import pytest
 import tritonclient.http as triton
 
 from tests.support.models import assert_close, oracle
-from tests.support.server import ENVIRONMENT, ROOT, Server
+from tests.support.server import COMMAND, ENVIRONMENT, ROOT, Server
+from tests.support.text import client_of, unit
 from tests.support.triton_client import tensors
 
 pytestmark = pytest.mark.models
+
+MINILM = "models/minilm/1/model.onnx"
 
 
 def blocks(language):
@@ -24,6 +29,12 @@ def output_of(*command, cwd=None):
     return subprocess.run(
         command, cwd=cwd, env=ENVIRONMENT, check=True, stdout=subprocess.PIPE, text=True
     ).stdout
+
+
+def embedding_of(ids, folder):
+    ids = np.int64([ids])
+    feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": ids * 0}
+    return unit(oracle(onnx.load(folder / MINILM), feed)["last_hidden_state"][0].mean(0))
 
 
 @pytest.fixture(scope="module")
@@ -40,13 +51,21 @@ def server(folder):
 @pytest.fixture(scope="module", autouse=True)
 def printed(server, folder):
     script = "\n".join(blocks("sh")).replace("http://127.0.0.1:8000", server.url)
-    return output_of("sh", "-ec", script, cwd=folder)
+    command = f'ipuserve() {{ {shlex.join(COMMAND)} "$@" --url {server.url}; }}'
+    return output_of("sh", "-ec", f"{command}\n{script}", cwd=folder)
 
 
 def test_the_commands_deploy_embed_and_report(printed, folder):
-    assert re.search(r'"name": ?"last_hidden_state".*"shape": ?\[1, ?4, ?384\]', printed)
-    assert '"error"' not in printed
+    [row] = json.loads(printed.splitlines()[-1])["data"]
+    assert_close(np.float32(row["embedding"]), embedding_of([101, 7592, 2088, 102], folder))
     assert "<svg" in (folder / "report.html").read_text()
+
+
+def test_the_openai_client_embeds_and_a_long_text_is_cut(server, folder):
+    with client_of(server) as client:
+        reply = client.embeddings.create(model="minilm", input=["hi", "cat " * 300])
+    for row, ids in zip(reply.data, ([7632], [4937] * 254), strict=True):
+        assert_close(np.float32(row.embedding), embedding_of([101, *ids, 102], folder))
 
 
 def test_the_python_example(folder):
@@ -61,7 +80,7 @@ def test_minilm_agrees_with_onnxruntime(server, folder, lengths):
     feed = {"input_ids": ids, "attention_mask": mask, "token_type_ids": mask * 0}
     with triton.InferenceServerClient(server.address) as client:
         result = client.infer("minilm", tensors(feed))
-    expected = oracle(onnx.load(folder / "minilm.onnx"), feed)["last_hidden_state"]
+    expected = oracle(onnx.load(folder / MINILM), feed)["last_hidden_state"]
     assert_close(result.as_numpy("last_hidden_state"), expected)
     assert result.get_response()["parameters"]["ipu_cycles"] > 0
 
