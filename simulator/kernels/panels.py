@@ -9,7 +9,7 @@ from functools import cache
 
 import numpy as np
 
-from simulator.ir.dtypes import Array
+from simulator.ir.dtypes import FLOAT32, Array
 from simulator.ir.primitive import Kernel
 from simulator.ir.workspace import Workspace
 from simulator.kernels.arena import aligned_empty
@@ -22,6 +22,9 @@ SLICE_DEPTHS = range(512, 127, -1)
 SHALLOW = 256  # a panel no deeper beats packing at any height
 MANY_ROWS = 512  # enough to repay putting the matrix together again, and packing it
 BLOCK_ELEMENTS = 64 << 10  # of partial sums, which are added while they are in cache
+PAGE_BYTES = 4096  # the processor fetches ahead within each page that is being read
+PAGES_AT_ONCE = range(48, 23, -1)
+UNCACHED_BYTES = 1 << 20  # a weight this large comes from memory each time
 
 
 def panel_width(depth: int, columns: int) -> int | None:
@@ -38,6 +41,8 @@ def pack(matrix: Array, width: int) -> Array:
 
 def bind_panels(a: Array, panels: Array, out: Array, space: Workspace) -> Kernel:
     rows, (_, depth, width) = len(a), panels.shape
+    if rows == 1 and panels.nbytes >= UNCACHED_BYTES and (pages := _pages_at_once(depth, width)):
+        return _bind_one_row(pages, panels, space)
     deep = _slice_depth(depth)
     most = SMALL_PRODUCT // (deep * width)
     if depth == deep and (rows <= most or depth <= SHALLOW):
@@ -47,6 +52,29 @@ def bind_panels(a: Array, panels: Array, out: Array, space: Workspace) -> Kernel
     if rows >= MANY_ROWS:
         return _bind_unpacked(panels, space)
     return _bind_sliced(rows, -(-rows // most), panels, space)
+
+
+def _bind_one_row(pages: int, panels: Array, space: Workspace) -> Kernel:
+    """One row waits on memory, which is fastest when many pages are read side by side. So each
+    small product takes one line of the panel from each of so many pages."""
+    count, depth, width = panels.shape
+    lines = PAGE_BYTES // panels.strides[1]
+    slices = depth // (pages * lines)
+    by_line = space.scratch((slices, lines, 1, pages), panels.dtype)
+    parts = space.scratch((count, slices, lines, 1, width), panels.dtype)
+    terms, ones = parts.reshape(count, -1, width), np.ones(slices * lines, panels.dtype)
+
+    def views(a: Array, panels: Array, out: Array) -> list[Array]:
+        a = a.reshape(slices, pages, lines, 1).transpose(0, 2, 3, 1)
+        panels = panels.reshape(count, slices, pages, lines, width).swapaxes(2, 3)
+        return [a, panels, out.reshape(count, width)]
+
+    def kernel(a: Array, panels: Array, out: Array) -> None:
+        by_line[...] = a
+        np.matmul(by_line, panels, parts)
+        np.matmul(ones, terms, out)
+
+    return OnViews(kernel, views)
 
 
 def _bind_direct(height: int, panels: Array) -> Kernel:
@@ -101,6 +129,13 @@ def _bind_unpacked(panels: Array, space: Workspace) -> Kernel:
         np.matmul(a, matrix, out)
 
     return kernel
+
+
+def _pages_at_once(depth: int, width: int) -> int:
+    """0 if a panel is no suitable number of whole pages."""
+    line_bytes = width * FLOAT32.itemsize
+    suitable = (pages for pages in PAGES_AT_ONCE if depth * line_bytes % (pages * PAGE_BYTES) == 0)
+    return 0 if PAGE_BYTES % line_bytes else next(suitable, 0)
 
 
 @cache

@@ -19,6 +19,13 @@ def test_panels_at_any_height(rows, depth, columns):
     assert plan_steps(model, inputs, threads=(1, 3)) == ["PanelMatMul"]
 
 
+@pytest.mark.parametrize(("depth", "columns"), [(576, 1536), (1536, 224), (768, 432), (520, 512)])
+def test_one_row_by_large_panels(depth, columns):
+    inputs = {"x": normal(1, 1, depth)}
+    model = model_of("y = MatMul(x, w)", inputs, w=weight(depth, columns))
+    assert plan_steps(model, inputs, threads=(1, 3)) == ["PanelMatMul"]
+
+
 def test_panels_take_strided_rows():
     inputs = {"x": normal(96, 5, 3)}
     model = model_of("t = Transpose(x) y = MatMul(t, w)", inputs, w=weight(96, 64))
