@@ -81,7 +81,7 @@ class Settings(BaseSettings):
     compile_timeout: float = _positive(_POOL.compile_timeout, "Seconds for one compile.")
     worker_memory_bytes: int | None = _positive(None, "Memory of a worker. Default: the host's.")
     resident_bytes: int | None = _positive(
-        None, "Weights kept on a device. Default: a third of its share of memory."
+        None, "Weights and caches kept on a device. Default: a third of its share of memory."
     )
     max_nodes: int = _positive(Limits.max_nodes, "Nodes in a model, after inlining.")
     max_subgraph_depth: int = _positive(Limits.max_subgraph_depth, "Nesting of subgraphs.")
