@@ -12,7 +12,7 @@ from math import prod
 
 import numpy as np
 
-from engine.errors import Refusal
+from engine.errors import LimitExceeded, Refusal
 from engine.runtime.compiled import CompiledModel
 from engine.text.generation.buckets import (
     LONGEST_CHUNK,
@@ -48,7 +48,13 @@ class Stepper:
         """The `context` is cut to what one sequence can hold in `cache_bytes`."""
         graph = BufferedGraph(served.model, head_size)
         self.token_bytes = sum(prod(it.entry) * it.dtype.itemsize for it in graph.caches)
-        self.context = max(1, min(context, cache_bytes // self.token_bytes))
+        self.context = min(context, cache_bytes // self.token_bytes)
+        if self.context < 2:
+            raise LimitExceeded(
+                f"generating needs room for 2 tokens, but its context is {context:,} and their "
+                f"caches, of {self.token_bytes:,} bytes each, may take {cache_bytes:,} (half of "
+                "--resident-bytes)"
+            )
         self._runner = BlockRunner(served, graph)
         self._caches = Caches(graph.caches)
         is_narrow = served.options.precision == "fp16" or graph.caches[0].dtype.itemsize < 4

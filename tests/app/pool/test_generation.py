@@ -17,7 +17,9 @@ from engine.errors import InvalidModel, LimitExceeded, Overloaded
 from engine.text.generation.sampling import Sampling
 from tests.support import decoders
 from tests.support.decoders import TOKEN_BYTES, expected_tokens, spelled, tokens_of
+from tests.support.models import parse
 from tests.support.text import as_files
+from tests.support.workloads import ENDLESS
 
 MODEL = decoders.optimum_decoder()
 ROOM = 256  # tokens of cache on the cramped device
@@ -36,6 +38,11 @@ def cramped(start):
 @pytest.fixture(scope="module")
 def pair(start):
     return start(devices=2)
+
+
+@pytest.fixture(scope="module")
+def impatient(start):
+    return start(devices=1, run_timeout=1)
 
 
 async def load(bench, model=MODEL):
@@ -98,6 +105,28 @@ async def test_a_killed_worker_costs_no_answer_and_changes_no_seeded_one(bench):
     assert await killed_twice == undisturbed != expected("Once", 100)
     assert await bystander == expected("Twice", 90)
     assert bench.pool.devices()[0].restarts == restarts + 2
+
+
+async def test_a_sequence_that_hangs_its_worker_fails_alone(impatient):
+    """The model repeats the last token, and never finishes with a `!`."""
+    hanging = parse(
+        """(int64[B,S] input_ids, float[B,P] past) => (float[B,S,256] logits, float[B,T] present) {
+            each = Gather(trips, input_ids) most = ReduceMax<keepdims=0>(each)
+            rows = Gather(table, input_ids)
+            logits = Loop(most, go, rows) <body = body (int64 i, bool on, float[B,S,256] x)
+                => (bool more, float[B,S,256] y) { more = Identity(on) y = Abs(x) }>
+            numbers = Cast<to=1>(input_ids) present = Concat<axis=1>(past, numbers)
+        }""",
+        trips=np.where(np.arange(256) == ord("!"), ENDLESS, 1),
+        table=np.eye(256, dtype=np.float32),
+        go=True,
+    )
+    model = await load(impatient, hanging)
+    before, culprit, after = (begin(impatient, model, x, 9) for x in ("a", "!", "b"))
+    with pytest.raises(LimitExceeded, match="--run-timeout"):
+        await culprit
+    assert await asyncio.gather(before, after) == ["a" * 9, "b" * 9]
+    assert impatient.pool.devices()[0].restarts == 2  # with the others, and then alone
 
 
 async def test_a_sequence_whose_model_cannot_be_loaded_again_fails(bench):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from engine.errors import InvalidModel, Refusal
+from engine.errors import InvalidModel, LimitExceeded, Refusal
 from engine.plan.bound import BoundProgram
 from engine.text.generation.stepper import Stepper
 from tests.support import decoders
@@ -115,6 +115,18 @@ def test_a_slot_keeps_nothing_of_the_sequence_that_had_it(build):
     logits = stepper.step({1: [7] * 4, 2: [9]})
     assert_close(logits[1], expected_logits(model, [7] * 4)[-1])
     assert_close(logits[2], expected_logits(model, [9])[-1])
+
+
+@pytest.mark.parametrize(("context", "room"), [(1, 100), (100, 1)])
+def test_a_model_with_no_room_for_an_answer_is_refused(context, room):
+    with pytest.raises(LimitExceeded, match="room for 2 tokens"):
+        Stepper(compiled(decoders.optimum_decoder()), SIZE, context, room * decoders.TOKEN_BYTES)
+
+
+@both_layouts
+@pytest.mark.parametrize("context", [2, 3, 17])
+def test_a_tiny_context_works(build, context):
+    assert_follows(model := build(), stepper_of(model, context)[0], [context], [context - 1])
 
 
 def test_a_sequence_that_fails_fails_alone():
