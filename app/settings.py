@@ -29,6 +29,9 @@ class Settings(BaseSettings):
     log_level: Literal["debug", "info", "warning", "error"] = Field(
         default="info", description="With debug, reads and inferences that succeed are logged too."
     )
+    slow_request_seconds: float = Field(
+        default=5.0, ge=0, description="A request that takes longer is logged, with its times."
+    )
 
     devices: int | None = _positive(None, "Worker processes. Default: one a core, at most four.")
     threads_per_device: int = _positive(_POOL.threads_per_device, "Threads in each worker.")

@@ -1,6 +1,7 @@
 """Reads request bodies within their limits, which hold while streaming and after decompression."""
 
 import asyncio
+import time
 import zlib
 from collections.abc import AsyncIterator, Iterator
 from typing import Self, TypeVar, cast
@@ -66,6 +67,7 @@ class Body:
         self._bodies, self._receive, self._setting = bodies, request.receive, setting
         self._received_bytes = self._held_bytes = 0
         self._has_more = True
+        self.arrived = 0.0  # when its latest bytes did, by `time.monotonic`
         encoding = self.headers.get(b"content-encoding", b"").lower()
         self._encoding = b"" if encoding == b"identity" else encoding
         self._check(int(self.headers.get(b"content-length", 0)))
@@ -142,6 +144,7 @@ class Body:
             raise Disconnected("the client left before it had sent the body")
         chunk: bytes = message.get("body", b"")
         self._has_more = message.get("more_body", False)
+        self.arrived = time.monotonic()
         self._received_bytes += len(chunk)
         self._check(self._received_bytes)
         return chunk

@@ -2,12 +2,13 @@
 
 The tasks and messages of ASGI cost more than such a request does, so a connection keeps its bytes
 back from uvicorn and serves it by callbacks. If anything unusual happens, at any point, it hands
-those bytes over after all. So the app has the only code for refusals, logs and large bodies.
+those bytes over after all. So the app has the only code for refusals and large bodies.
 """
 
 import asyncio
 import logging
 import re
+import time
 from functools import lru_cache
 from typing import Any
 
@@ -15,6 +16,7 @@ import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from app.http.gate import choose_id
+from app.http.latency import record_latency
 from app.http.routes.dependencies import Services
 from app.http.routes.inference import SUBMITTED, Submitted, encode, is_small, submit
 from app.logs import log
@@ -139,7 +141,7 @@ class DirectConnection(HttpToolsProtocol):
     def _begin(self, data: bytes) -> None:
         if data is not self._held:
             return None
-        app, head = self._services, self._head
+        app, head, began = self._services, self._head, time.monotonic()
         name, version = head.model or ()
         try:
             app.access.check(head.path, head.headers)
@@ -156,7 +158,7 @@ class DirectConnection(HttpToolsProtocol):
         except EngineError as error:
             future = self.loop.create_future()
             future.set_exception(error)
-        self._submitted = Submitted(served, call, future)
+        self._submitted = Submitted(served, call, future, began)
         return future.add_done_callback(self._finish)
 
     def _release(self) -> None:
@@ -169,17 +171,18 @@ class DirectConnection(HttpToolsProtocol):
             return None
         if has_failed or self.flow.write_paused or not is_small(future.result()):
             return self._hand_over()
-        (served, call, _), asked = self._submitted, self._head.headers
+        (served, call, _, began), reply = self._submitted, future.result()
         try:
-            body, headers = encode(call, future.result(), served.interface, asked)
+            body, headers = encode(call, reply, served.interface, self._head.headers)
         except Exception:
             return self._hand_over()
         self._release()
-        self._held = b""
+        self._held, id = b"", choose_id(self._head.headers)
+        record_latency(served.model, call, began, reply.times, self._services.settings)
         lines = b"".join([b"%b: %b\r\n" % header for header in headers])
         self.transport.write(
             b"HTTP/1.1 200 OK\r\n%bx-request-id: %b\r\ncontent-length: %d\r\n\r\n%b"
-            % (lines, choose_id(asked), len(body), body)
+            % (lines, id, len(body), body)
         )
         self._has_answered = True
         return None if self.timeout_keep_alive_task else self.on_response_complete()

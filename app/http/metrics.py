@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, get_args
 
-from prometheus_client.core import CounterMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from app.logs import bugs
 from app.pool import DeviceStatus, ModelStats
-from app.pool.stats import BatchStats, FailureReason
+from app.pool.stats import BatchStats, FailureReason, Histogram
 from app.repository.served import Served
 
 # Triton's counters have no `_total`, which a Prometheus counter must have, so they are untyped.
@@ -22,6 +23,14 @@ _MODEL_METRICS: list[tuple[str, str, str, Callable[[ModelStats], float]]] = [
     ("compute_input_duration_us", "unknown", "Time merging", lambda s: s.merge_ns // 1000),
     ("compute_infer_duration_us", "unknown", "Time running", lambda s: s.run_ns // 1000),
     ("compute_output_duration_us", "unknown", "Time parting", lambda s: s.split_ns // 1000),
+]
+_SEQUENCE_HISTOGRAMS: list[tuple[str, str, Callable[[ModelStats], Histogram]]] = [
+    ("first_token_seconds", "Time to a first token", lambda s: s.sequences.first_token_seconds),
+    ("tokens_per_second", "A sequence's rate after that", lambda s: s.sequences.tokens_per_second),
+]
+_SEQUENCE_COUNTERS: list[tuple[str, str, Callable[[ModelStats], int]]] = [
+    ("prompt_tokens", "Tokens read", lambda s: s.sequences.prompt_tokens),
+    ("generated_tokens", "Tokens generated", lambda s: s.sequences.tokens),
 ]
 _DEVICE_METRICS: list[tuple[str, str, str, Callable[[DeviceStatus], float]]] = [
     ("nv_gpu_utilization", "gauge", "Share of time busy", lambda d: d.utilisation),
@@ -60,6 +69,9 @@ class Metrics(Collector):
                 metric.add_sample(metric.name, labels, served.model.stats.failures[reason])
         yield metric
 
+        yield _histogram(self.models, "request_seconds", "Latency", lambda s: s.request_seconds)
+        yield from self._of_decoders()
+
         yield CounterMetricFamily("ipuserve_internal_errors", "Faults of our own", bugs.count)
         for name, type, help, of_device in _DEVICE_METRICS:
             metric = Metric(name, help, type)
@@ -68,6 +80,28 @@ class Metrics(Collector):
             for device in self.devices:
                 metric.add_sample(sample, {label: str(device.id)}, of_device(device))
             yield metric
+
+    def _of_decoders(self) -> Iterator[Metric]:
+        decoders = [served for served in self.models if "generate" in served.model.text.tasks]
+        for name, help, histogram_of in _SEQUENCE_HISTOGRAMS:
+            yield _histogram(decoders, name, help, histogram_of)
+        for name, help, count_of in _SEQUENCE_COUNTERS:
+            metric = CounterMetricFamily(f"ipuserve_{name}", help, labels=("model", "version"))
+            for served in decoders:
+                metric.add_metric((served.name, served.version), count_of(served.model.stats))
+            yield metric
+
+
+def _histogram(
+    models: Sequence[Served], name: str, help: str, histogram_of: Callable[[ModelStats], Histogram]
+) -> Metric:
+    metric = HistogramMetricFamily(f"ipuserve_{name}", help, labels=("model", "version"))
+    for served in models:
+        histogram = histogram_of(served.model.stats)
+        bounds = [*(str(float(bound)) for bound in histogram.bounds), "+Inf"]
+        buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
+        metric.add_metric((served.name, served.version), buckets, histogram.sum)
+    return metric
 
 
 def statistics(served: Served) -> dict[str, Any]:

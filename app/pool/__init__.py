@@ -5,7 +5,7 @@ from app.pool.model import PooledModel
 from app.pool.pool import Pool
 from app.pool.scheduler import Reply
 from app.pool.settings import ModelSpec, PoolSettings, QueuePolicy, Scheduling
-from app.pool.stats import DeviceStatus, ModelStats
+from app.pool.stats import DeviceStatus, ModelStats, Times
 
 __all__ = [
     "DeviceStatus",
@@ -18,4 +18,5 @@ __all__ = [
     "QueuePolicy",
     "Reply",
     "Scheduling",
+    "Times",
 ]

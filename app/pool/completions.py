@@ -44,4 +44,6 @@ async def complete(
 
     read: list[list[int]] = await errand.prepare(ReadPrompts(model.id, prompts))
     counts = await asyncio.gather(*(generate(at, prompt) for at, prompt in enumerate(read)))
+    errand.note_lengths("prompts", list(map(len, read)))
+    errand.note_lengths("completions", counts)
     return TokenCounts(sum(map(len, read)), sum(counts))

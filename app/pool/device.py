@@ -187,6 +187,9 @@ class PoolDevice:
         self._cache_hits += answer.cache_hits
         self._update_utilisation()
         job = self.jobs.popleft()
+        if answer.compile_ns:
+            for errand in {request.errand for request in job.requests if request.errand}:
+                errand.compile_ns += answer.compile_ns
         if self.jobs:
             self._start_clocks(self.jobs[0])
         self._listener.job_done(self, job, answer.value)

@@ -2,12 +2,13 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from app.pool.model import PooledModel
-from app.pool.queue import Request, Work
+from app.pool.queue import ErrandClock, Request, Work
 from app.pool.settings import PoolSettings
+from app.pool.stats import Times
 from engine.batching.execution import Call
 
 AHEAD = -1  # a level before any caller's
@@ -27,9 +28,9 @@ class Errand:
     ) -> None:
         self.model = model
         self.settings = settings
+        self.shapes: dict[str, tuple[int, int]] = {}
         self._enqueue = enqueue
-        self._arrived_ns = time.monotonic_ns()
-        self._first_run: Request | None = None
+        self._clock = ErrandClock(time.monotonic_ns())
         self._unfinished: set[asyncio.Future[Any]] = set()
 
     def prepare(self, work: Work) -> asyncio.Future[Any]:
@@ -42,28 +43,37 @@ class Errand:
         if isinstance(work, Call):
             step.samples, kind = self.model.classify(work.inputs)
             step.tokens, step.kind = tokens, kind and (kind, "text")
-        self._first_run = self._first_run or step
         return self._add(step)
+
+    def note_lengths(self, name: str, lengths: Sequence[int]) -> None:
+        """For the log, as a shape: how many there are, and the tokens of the longest."""
+        self.shapes[name] = (len(lengths), max(lengths))
+
+    def times(self) -> Times:
+        """So far. Once a step has run, waiting for the next counts as running."""
+        clock, now = self._clock, time.monotonic_ns()
+        started = clock.first_run_ns or now
+        compile_ns = min(clock.compile_ns, now - started)  # devices may compile side by side
+        queue_ns, run_ns = started - clock.arrived_ns, now - started - compile_ns
+        return Times(queue_ns / 1e9, compile_ns / 1e9, run_ns / 1e9)
 
     def finish(self, outcome: asyncio.Future[Any]) -> None:
         for future in self._unfinished:
             future.cancel()
-        stats, now = self.model.stats, time.monotonic_ns()
+        stats, now, arrived = self.model.stats, time.monotonic_ns(), self._clock.arrived_ns
         if outcome.cancelled() or outcome.exception():
-            stats.add_failure(
-                "CANCELED" if outcome.cancelled() else "BACKEND", now - self._arrived_ns
-            )
+            stats.add_failure("CANCELED" if outcome.cancelled() else "BACKEND", now - arrived)
             return
-        started = (self._first_run and self._first_run.sent_ns) or now
+        started = self._clock.first_run_ns or now
         stats.count += 1
-        stats.success_ns += now - self._arrived_ns
-        stats.queue_ns += started - self._arrived_ns
+        stats.success_ns += now - arrived
+        stats.queue_ns += started - arrived
         stats.run_ns += now - started
         stats.last_inference = time.time_ns() // 1_000_000
 
     def _step(self, work: Work, level: int) -> Request:
         future = asyncio.get_running_loop().create_future()
-        return Request(work, future, time.monotonic_ns(), level, is_step=True)
+        return Request(work, future, time.monotonic_ns(), level, errand=self._clock)
 
     def _add(self, step: Request) -> asyncio.Future[Any]:
         self._unfinished.add(step.future)

@@ -124,4 +124,5 @@ class Answer(NamedTuple):
     value: Any
     compiles: int = 0
     cache_hits: int = 0
+    compile_ns: int = 0
     bugs: Sequence[InternalError] = ()  # that failed no request

@@ -15,6 +15,15 @@ Work = Call | Inspect | Tokenize | ReadPrompts | Generation
 
 
 @dataclass(slots=True, eq=False)
+class ErrandClock:
+    """What the steps of one errand note together."""
+
+    arrived_ns: int
+    first_run_ns: int = 0
+    compile_ns: int = 0
+
+
+@dataclass(slots=True, eq=False)
 class Request:
     """An inference, an inspection, or with no `work` a wait for the model to be on some device."""
 
@@ -27,14 +36,13 @@ class Request:
     timer: asyncio.TimerHandle | None = None
     expired: bool = False
     suspect: bool = False  # a worker has died under it, so it runs alone
-    is_step: bool = False  # of an `Errand`
+    errand: ErrandClock | None = None  # makes it a step of an `Errand`
     tokens: range | None = None  # makes a call that of a text
-    sent_ns: int = 0
 
     @property
     def is_inference(self) -> bool:
         """Whether it is a request to the statistics."""
-        return isinstance(self.work, Call) and not self.is_step
+        return isinstance(self.work, Call) and self.errand is None
 
     @property
     def is_sequence(self) -> bool:
@@ -75,13 +83,13 @@ class RequestQueue:
             self._levels = dict(sorted({**self._levels, request.level: OrderedDict()}.items()))
         level = self._levels[request.level]
         level[request] = None
-        self._steps += request.is_step
+        self._steps += request.errand is not None
         if in_front:
             level.move_to_end(request, last=False)
 
     def remove(self, request: Request) -> None:
         del self._levels[request.level][request]
-        self._steps -= request.is_step
+        self._steps -= request.errand is not None
 
     def sequences(self) -> list[Request]:
         return [request for request in self if request.is_sequence]

@@ -16,12 +16,13 @@ from app.pool.batcher import Batch
 from app.pool.caches import age, sequence_of
 from app.pool.channel import MAX_JOBS
 from app.pool.device import Job, PoolDevice, log
+from app.pool.errand import AHEAD
 from app.pool.generation import Generation
 from app.pool.messages import Description, Infer, Inferred, Load, Step
 from app.pool.model import PooledModel
 from app.pool.queue import Request
 from app.pool.settings import PoolSettings
-from app.pool.stats import FailureReason
+from app.pool.stats import FailureReason, Times
 from engine.batching.execution import Call, Execution, Tensors
 from engine.errors import DeviceLost, EngineError, InternalError, Refusal, TimedOut
 from engine.text.generation.decoder import Piece
@@ -31,12 +32,13 @@ TICK_SECONDS = 0.05
 
 
 class Reply(NamedTuple):
-    """One request's outputs. The other fields describe the whole run that served it."""
+    """One request's outputs and time in the queue. The rest is of the whole run that served it."""
 
     outputs: Tensors
     ipu_cycles: int
     ipu_seconds: float
     batch_size: int
+    times: Times
 
 
 class Scheduler:
@@ -166,10 +168,11 @@ class Scheduler:
         return None
 
     def _send(self, device: PoolDevice, model: PooledModel, batch: Batch) -> None:
-        (requests, groups), now = batch, time.monotonic_ns()
+        requests, groups = batch
         for request in requests:
             model.queue.remove(request)
-            request.sent_ns = request.sent_ns or now
+            if request.errand and request.level != AHEAD:
+                request.errand.first_run_ns = request.errand.first_run_ns or time.monotonic_ns()
         del self._turns[model]
         if model.queue:
             self._turns[model] = None
@@ -322,15 +325,19 @@ def _reply(job: Job, run: Execution, requests: list[Request], now_ns: int) -> No
     for request in requests:
         samples += request.samples
     stats.batch_stats[samples].add(run)
-    for at, request in enumerate(requests):
+    compile_seconds = run.compile_ns / 1e9
+    run_seconds = (run.merge_ns + run.run_ns + run.split_ns) / 1e9
+    for outputs, request in zip(run.outputs, requests, strict=True):
         if not request.future.done():
-            request.future.set_result(Reply(run.outputs[at], run.cycles, run.seconds, samples))
+            queue_ns = job.started_ns - request.arrived_ns
+            times = Times(queue_ns / 1e9, compile_seconds, run_seconds)
+            request.future.set_result(Reply(outputs, run.cycles, run.seconds, samples, times))
             stats.inference_count += request.samples
-            if request.is_step:
+            if request.errand:
                 continue
             stats.add(run)
             stats.success_ns += now_ns - request.arrived_ns
-            stats.queue_ns += job.started_ns - request.arrived_ns
+            stats.queue_ns += queue_ns
 
 
 def _settle(request: Request, value: object) -> None:

@@ -1,6 +1,8 @@
 """What the pool reports. A model's counters have the meanings of Triton's."""
 
+from bisect import bisect_left
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -8,6 +10,32 @@ from engine.batching.execution import Execution
 
 FailureReason = Literal["REJECTED", "CANCELED", "BACKEND", "OTHER"]
 DeviceState = Literal["starting", "idle", "busy"]
+
+_STEPS = (1, 2.5, 5)
+SECONDS_BOUNDS = [step * 10**power / 10_000 for power in range(7) for step in _STEPS]
+RATE_BOUNDS = [step * 10**power for power in range(4) for step in _STEPS]
+
+
+@dataclass(slots=True)
+class Times:
+    """Where one request's time went, on the host."""
+
+    queue_seconds: float
+    compile_seconds: float
+    run_seconds: float
+
+
+class Histogram:
+    """prometheus_client's takes a lock and walks its buckets, which a tiny request would feel."""
+
+    def __init__(self, bounds: Sequence[float] = SECONDS_BOUNDS) -> None:
+        self.bounds = bounds
+        self.counts = [0] * (len(bounds) + 1)  # up to each bound, and beyond the last
+        self.sum = 0.0
+
+    def add(self, value: float) -> None:
+        self.counts[bisect_left(self.bounds, value)] += 1
+        self.sum += value
 
 
 @dataclass(slots=True)
@@ -33,8 +61,8 @@ class SequenceStats:
     count: int = 0
     prompt_tokens: int = 0
     tokens: int = 0
-    first_token_ns: int = 0  # from the request's arrival
-    later_tokens_ns: int = 0
+    first_token_seconds: Histogram = field(default_factory=Histogram)  # from the request's arrival
+    tokens_per_second: Histogram = field(default_factory=lambda: Histogram(RATE_BOUNDS))
 
 
 @dataclass(slots=True)
@@ -46,6 +74,7 @@ class ModelStats(BatchStats):
     success_ns: int = 0
     queue_ns: int = 0
     failure_ns: int = 0
+    request_seconds: Histogram = field(default_factory=Histogram)
     sequences: SequenceStats = field(default_factory=SequenceStats)
     failures: Counter[FailureReason] = field(default_factory=Counter)
     batch_stats: defaultdict[int, BatchStats] = field(
@@ -64,8 +93,9 @@ class ModelStats(BatchStats):
         self.sequences.count += 1
         self.sequences.prompt_tokens += prompt_tokens
         self.sequences.tokens += tokens
-        self.sequences.first_token_ns += first_token_ns
-        self.sequences.later_tokens_ns += later_tokens_ns
+        self.sequences.first_token_seconds.add(first_token_ns / 1e9)
+        if tokens > 1:
+            self.sequences.tokens_per_second.add((tokens - 1) / later_tokens_ns * 1e9)
 
     def add_step(self, sequences: int, run_ns: int) -> None:
         self.batch_stats[sequences].count += 1

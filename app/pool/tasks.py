@@ -3,6 +3,7 @@
 import errno
 import gc
 import logging
+import operator
 import time
 import traceback
 from itertools import accumulate, pairwise
@@ -83,10 +84,10 @@ class Workbench:
             value = self._reportable(fault)
         if isinstance(task, Drop):
             return Answer(value)
-        compiles, hits = (now - then for now, then in zip(self._counts(task), before, strict=True))
+        compiles, hits, compile_ns = map(operator.sub, self._counts(task), before)
         self._unswept += compiles
         self._must_freeze |= compiles > 0
-        return Answer(value, compiles, hits, self._bugs.take())
+        return Answer(value, compiles, hits, compile_ns, self._bugs.take())
 
     def tidy(self) -> None:
         """Between jobs. Executables are frozen, or each collection would walk them all again."""
@@ -105,11 +106,11 @@ class Workbench:
         system.return_free_memory()
         self._unswept = 0
 
-    def _counts(self, task: Task) -> tuple[int, int]:
+    def _counts(self, task: Task) -> tuple[int, int, int]:
         if runner := self._runners.get(task.model):
             meter = runner.compiled.meter
-            return meter.compiles, meter.cache_hits
-        return 0, 0
+            return meter.compiles, meter.cache_hits, meter.compile_ns
+        return 0, 0, 0
 
     def _perform(self, task: Task) -> Any:
         if isinstance(task, Load | Inspect | Drop):

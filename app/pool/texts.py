@@ -25,6 +25,7 @@ async def encode_texts(errand: Errand, texts: Texts) -> Encoded:
     """
     tokenized: list[Tokenized] = await errand.prepare(Tokenize(errand.model.id, texts))
     lengths = [text.tokens.stop for text in tokenized]
+    errand.note_lengths("texts", lengths)
     # Equal lengths come together, so that they merge, and the short ones even out the end.
     unsent = deque(sorted(range(len(lengths)), key=lambda at: -lengths[at]))
     room = (errand.settings.device_count + 1) * JOINED_ROWS

@@ -26,6 +26,10 @@ class InferenceRequest:
     outline: Outline
     id: str = ""
 
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: array.shape for name, array in self.inputs.items()}
+
 
 def decode_request(
     body: bytes, length_header: bytes | None, model: Interface, settings: Settings

@@ -52,6 +52,9 @@ def encode_response(
         "ipu_cycles": reply.ipu_cycles,
         "ipu_seconds": reply.ipu_seconds,
         "batch_size": reply.batch_size,
+        "queue_seconds": reply.times.queue_seconds,
+        "compile_seconds": reply.times.compile_seconds,
+        "run_seconds": reply.times.run_seconds,
     }
     document["outputs"] = outputs
     text = orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY)

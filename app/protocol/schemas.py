@@ -122,11 +122,14 @@ class InferenceRequest(BaseModel):
 
 
 class RunFigures(BaseModel):
-    """Of the whole run that served the request. Cycles and seconds are estimates."""
+    """Of the whole run that served the request. The IPU's figures are estimates."""
 
     ipu_cycles: int
     ipu_seconds: float
     batch_size: int
+    queue_seconds: float = Field(description="This request's own wait for a device.")
+    compile_seconds: float = Field(description="0 for shapes that the device has seen.")
+    run_seconds: float = Field(description="Measured on the host.")
 
 
 class InferenceResponse(BaseModel):

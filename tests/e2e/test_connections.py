@@ -1,8 +1,10 @@
 """Small inferences skip the app. However their bytes arrive, a client must not be able to tell."""
 
 import json
+import re
 import socket
 import time
+import zlib
 from contextlib import contextmanager
 from email import message_from_bytes
 
@@ -47,6 +49,13 @@ def values(answer):
     return json.loads(body)["outputs"][0]["data"]
 
 
+def untimed(status, headers, body):
+    """An answer without its measured times, nor the lengths that their digits change."""
+    plain = zlib.decompress(body) if "content-encoding" in headers else body
+    kept = {name: "length" in name or value for name, value in headers.items()}
+    return status, kept, re.sub(rb'("(queue|compile|run)_seconds":)[^,}]+', rb"\1", plain)
+
+
 @pytest.mark.parametrize(
     ("old", "new", "model"),
     [
@@ -83,10 +92,9 @@ def test_the_answer_is_the_one_that_the_app_gives(server, sent):
     sent = sent.replace(b"Host", b"X-Request-Id: same\r\nHost")
     with connected(server) as (send, read):
         send(sent)
-        send_to_app = sent.replace(b"/infer ", b"/infer?query ")
-        direct = read()
-        send(send_to_app)
-        assert read() == direct
+        direct = untimed(*read())
+        send(sent.replace(b"/infer ", b"/infer?query "))
+        assert untimed(*read()) == direct
 
 
 @pytest.mark.parametrize("pause", [0.002, 0.06])

@@ -9,7 +9,7 @@ from fastapi import Request, Response
 from app.errors import TooLarge
 from app.http.bodies import THREAD_BYTES
 from app.http.routes.dependencies import services
-from app.http.routes.text import find_text_model, text_router
+from app.http.routes.text import begin_errand, find_text_model, text_router
 from app.pool.texts import encode_texts
 from app.protocol import encoding
 from app.protocol.schemas import json_body
@@ -62,7 +62,7 @@ async def _answer(request: Request, schema: type[encoding.TextsRequest]) -> Resp
         except Refusal:
             model.stats.add_failure("OTHER")
             raise
-        errand = app.pool.begin(model, partial(encode_texts, texts=asked.texts))
+        errand = begin_errand(app, model, body, partial(encode_texts, texts=asked.texts))
         encoded = await body.unless_disconnected(errand)
 
     def coded() -> bytes:

@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 from app.errors import Disconnected, openai_error
 from app.http.bodies import Body
 from app.http.routes.dependencies import services
-from app.http.routes.text import find_text_model, text_router
+from app.http.routes.text import begin_errand, find_text_model, text_router
 from app.logs import bugs, log
 from app.pool.completions import Delta, TokenCounts, complete
 from app.protocol import completions
@@ -68,9 +68,10 @@ async def _answer(
         work = partial(complete, prompts=asked.prompts, wishes=asked.wishes)
         if asked.stream:
             events = _Events(replies_to(asked), body)
-            return await events.begun(app.pool.begin(model, partial(work, show=events.add)))
+            streamed = partial(work, show=events.add)
+            return await events.begun(begin_errand(app, model, body, streamed))
         deltas: list[Delta] = []
-        errand = app.pool.begin(model, partial(work, show=deltas.append))
+        errand = begin_errand(app, model, body, partial(work, show=deltas.append))
         counts = await body.unless_disconnected(errand)
     content = orjson.dumps(replies_to(asked).whole(deltas, counts))
     return Response(content, media_type="application/json")

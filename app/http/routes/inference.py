@@ -8,6 +8,7 @@ from typing import NamedTuple
 from fastapi import APIRouter, Request, Response
 
 from app.http.access import Headers
+from app.http.latency import record_latency
 from app.http.routes.dependencies import Services, services
 from app.pool import Reply
 from app.protocol import schemas
@@ -28,6 +29,7 @@ class Submitted(NamedTuple):
     served: Served
     call: InferenceRequest
     future: asyncio.Future[Reply]
+    began: float
 
 
 @router.post(
@@ -51,13 +53,14 @@ async def answer(
     with app.bodies.open(request) as body:
         data = await body.read()
         if SUBMITTED in request.scope:
-            served, call, future = request.scope[SUBMITTED]
+            served, call, future, began = request.scope[SUBMITTED]
         else:
             served, call = await _decode(data, body.headers.get(LENGTH_KEY), app, find)
-            future = submit(app, served, call)
+            future, began = submit(app, served, call), body.arrived
         reply = await body.unless_disconnected(future)
     coded = partial(encode, call, reply, served.interface, body.headers)
     content, headers = coded() if is_small(reply) else await asyncio.to_thread(coded)
+    record_latency(served.model, call, began, reply.times, app.settings)
     response = Response(content)
     response.raw_headers += headers
     return response

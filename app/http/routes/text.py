@@ -1,8 +1,14 @@
 """What the text routes share, and the list of the models that take text."""
 
+import asyncio
+from collections.abc import Awaitable, Callable
+
 from fastapi import APIRouter
 
+from app.http.bodies import Body, Result
+from app.http.latency import record_latency
 from app.http.routes.dependencies import App, Services
+from app.pool import Errand, PooledModel
 from app.protocol import text
 from app.repository.served import Served
 from engine.errors import Refusal
@@ -48,3 +54,14 @@ async def find_text_model(app: Services, name: str, task: Task) -> Served:
         raise Refusal(f"model {name!r} takes no text: {described.reason}")
     routes = " and ".join(ROUTES[other] for other in described.tasks)
     raise Refusal(f"model {name!r} cannot {task}; it answers at {routes}")
+
+
+def begin_errand(
+    app: Services, model: PooledModel, body: Body, work: Callable[[Errand], Awaitable[Result]]
+) -> asyncio.Task[Result]:
+    async def recorded(errand: Errand) -> Result:
+        result = await work(errand)
+        record_latency(model, errand, body.arrived, errand.times(), app.settings)
+        return result
+
+    return app.pool.begin(model, recorded)

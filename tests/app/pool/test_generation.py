@@ -92,7 +92,7 @@ async def test_sequences_share_their_steps_and_each_gives_what_it_would_alone(be
     assert stats.count == stats.inference_count == stats.sequences.count == len(asked)
     assert stats.sequences.tokens == sum(count for _, count in asked)
     assert stats.sequences.prompt_tokens == sum(len(prompt) for prompt, _ in asked)
-    assert stats.sequences.first_token_ns > 0 < stats.sequences.later_tokens_ns
+    assert stats.sequences.first_token_seconds.sum > 0 < stats.sequences.tokens_per_second.sum
     assert cache_bytes(bench) == 0
 
 

@@ -1,0 +1,26 @@
+"""What is kept of the time that an answered request took: a count, and if it was slow a line."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Protocol
+
+from app.logs import log
+from app.pool import PooledModel, Times
+from app.settings import Settings
+
+
+class Shaped(Protocol):
+    @property
+    def shapes(self) -> Mapping[str, Sequence[int]]: ...
+
+
+def record_latency(
+    model: PooledModel, asked: Shaped, began: float, times: Times, settings: Settings
+) -> None:
+    """`began` is when its body had arrived, by `time.monotonic`."""
+    seconds = time.monotonic() - began
+    model.stats.request_seconds.add(seconds)
+    if seconds > settings.slow_request_seconds:
+        fields = {**model.labels, "seconds": round(seconds, 6), **asdict(times)}
+        log.warning("slow request", extra={**fields, "shapes": asked.shapes})
