@@ -36,7 +36,7 @@ def gather(source: str, file: str | None) -> tuple[str, dict[str, Path]]:
     if path.is_file():
         if file:
             raise Refusal(f"--file chooses within a folder or a repository, but {source} is a file")
-        title = path.resolve().parent.name if path.name == MODEL_FILE else path.stem
+        title = path.parent.resolve().name if path.name == MODEL_FILE else path.stem
         data = {name: path.parent / name for name in _external_data(path, path.name)}
         return title, {MODEL_FILE: path} | {name: at for name, at in data.items() if at.is_file()}
     if path.is_dir():

@@ -139,7 +139,9 @@ def _read_head(folder: Folder, signature: Signature, options: TextOptions) -> Em
     """The outputs decide, not the name of the architecture, which may be anyone's own."""
     outputs = {spec.name: spec for spec in signature.outputs}
     states = outputs.get("last_hidden_state") or outputs.get("token_embeddings")
-    if "sentence_embedding" in outputs and not options.pooling:
+    if "sentence_embedding" in outputs and not (options.pooling and states):
+        if options.pooling:
+            raise InvalidModel("its graph pools by itself; leave out the option pooling")
         return Embedder.read(folder, outputs["sentence_embedding"], options, pools=True)
     if states and (options.pooling or "logits" not in outputs):
         return Embedder.read(folder, states, options, pools=False)

@@ -117,6 +117,8 @@ def test_a_graph_that_pools_by_itself_is_not_pooled_or_projected_again(tmp_path)
     model = encoder(4, output="sentence_embedding")
     opened = Opened(tmp_path, with_dense() | {"onnx/model.onnx": model})
     assert_close(opened.answer("red kite"), unit(reference(model, "red kite")))
+    with pytest.raises(InvalidModel, match="pools by itself"):
+        Opened(tmp_path, {}, pooling="mean")
 
 
 @pytest.mark.parametrize(
