@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from app import VERSION
+from app.commands.advise import advise
 from app.commands.deploy import deploy
 from app.commands.profile import profile
 from app.commands.serve import serve
@@ -19,6 +20,7 @@ cli = typer.Typer(
 cli.command()(serve)
 cli.command()(deploy)
 cli.command()(profile)
+cli.command()(advise)
 
 
 def _show_version(asked: bool) -> None:

@@ -38,6 +38,9 @@ class Settings(BaseSettings):
     target: str = Field(default=_POOL.target, description=f"The chip: {', '.join(TARGETS)}.")
     ipus: int = _positive(_POOL.ipus, "Chips in each device.")
     tiles_per_ipu: int | None = _positive(None, "Tiles of each chip. Default: all.")
+    enforce_memory: bool = Field(
+        default=True, description="Refuse what cannot fit on the chip, unless an upload says not."
+    )
     max_batch: int = _positive(_POOL.max_batch, "Samples in one run; 1 turns merging off.")
 
     api_key: str | None = Field(

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from engine.errors import InvalidOption
+from simulator.chip.planner import DEFAULT_PROPORTION
 
 Recompute = Literal["auto", "none", "standard", "norm_only", "all"]
-Precision = Literal["model", "fp16"]
+Precision = Literal["model", "fp16", "fp32"]
 Partials = Literal["fp32", "fp16"]
 
 
@@ -18,6 +19,7 @@ class CompileOptions:
     recompute: Recompute = "auto"
     precision: Precision = "model"
     partials: Partials = "fp32"
+    available_memory_proportion: float = DEFAULT_PROPORTION
     enforce_memory: bool = True
 
     def __post_init__(self) -> None:
@@ -32,3 +34,8 @@ class CompileOptions:
             if (given := getattr(self, name)) not in allowed:
                 listed = ", ".join(map(repr, allowed))
                 raise InvalidOption(f"{name} is {given!r}, but must be one of {listed}")
+        share = self.available_memory_proportion
+        if isinstance(share, bool) or not isinstance(share, int | float) or not 0 < share <= 1:
+            raise InvalidOption(
+                f"available_memory_proportion is {share!r}, but must be above 0 and at most 1"
+            )

@@ -32,7 +32,7 @@ def with_flags(schema: type[BaseModel], *, negatable: bool = False) -> Callable[
 def _option(name: str, field: FieldInfo, negatable: bool) -> inspect.Parameter:
     shown = "" if field.default in (None, "", False) else f"  [default: {field.default}]"
     names = flag(name)
-    if negatable and field.annotation in (bool, bool | None):
+    if field.default is True or (negatable and field.annotation in (bool, bool | None)):
         names += "/" + flag(f"no_{name}")
     option = typer.Option(names, help=f"{field.description or ''}{shown}", show_default=False)
     annotation = Path if name.endswith("_file") else field.annotation  # typer knows no FilePath

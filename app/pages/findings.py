@@ -9,12 +9,15 @@ from engine.profile.records import Profile, Step, Sweep
 
 PHASES = ("compute", "exchange", "sync")
 STEPS_LISTED = 10
+TONES = {"fits": "good", "at_risk": "warn", "overflows": "bad"}
+WORDS = {"fits": "fits", "at_risk": "at risk", "overflows": "overflows"}
 
 
-class Verdict(NamedTuple):
+class Summary(NamedTuple):
     tone: str  # good, warn or bad
     headline: str
     detail: str
+    advice: str = ""
 
 
 class Headline(NamedTuple):
@@ -31,7 +34,7 @@ class Kind(NamedTuple):
     cycles: int
 
 
-def verdict(profile: Profile) -> Verdict:
+def verdict(profile: Profile) -> Summary:
     memory = profile.memory
     device = counted(profile.ipus, f"{profile.target} IPU")
     spare = memory.tile_bytes - memory.peak_tile_bytes
@@ -45,10 +48,22 @@ def verdict(profile: Profile) -> Verdict:
             f" The peak is at step {memory.peak_step}, {profile.steps[memory.peak_step].name}."
         )
     if not profile.fits:
-        return Verdict("bad", f"Does not fit on {device}", detail)
+        return Summary("bad", f"Does not fit on {device}", detail)
+    if profile.verdict == "at_risk":
+        detail += (
+            f" But Poplar may pick a plan that is nearly as fast and needs up to "
+            f"{memory.cautious_tile_bytes:,} bytes."
+        )
+        return Summary("warn", f"At risk of overflowing on {device}", detail, _way_out(profile))
     if not profile.complete:
-        return Verdict("warn", f"Fits on {device}, up to a shape that depends on data", detail)
-    return Verdict("good", f"Fits on {device}", detail)
+        return Summary("warn", f"Fits on {device}, up to a shape that depends on data", detail)
+    return Summary("good", f"Fits on {device}", detail)
+
+
+def _way_out(profile: Profile) -> str:
+    if proportion := profile.safe_memory_proportion:
+        return f"It fits with available_memory_proportion={proportion}."
+    return "No memory proportion makes it safe. `ipuserve advise` finds what does."
 
 
 def headlines(profile: Profile) -> list[Headline]:
@@ -58,8 +73,10 @@ def headlines(profile: Profile) -> list[Headline]:
     cycles = f"{profile.cycles:,} cycles at {figure(profile.clock_hz / 1e9)} GHz"
     loading = f"and {SECONDS(profile.load_seconds)} to load, once"
     run = "One run" if profile.complete else "Part of a run"
+    pace = "with a full pipeline" if profile.ipus > 1 else "run after run"
     return [
         Headline(f"{run} on the chip", SECONDS(profile.seconds), cycles),
+        Headline("Samples a second", figure(profile.samples_per_second), pace),
         Headline("Host transfer", SECONDS(profile.transfer_seconds), loading),
         Headline("Fullest tile", BYTES(fullest), _share_of(fullest, memory.tile_bytes)),
         Headline("All tiles", BYTES(everything), _share_of(everything, capacity)),
@@ -100,6 +117,11 @@ def costliest_kinds(profile: Profile) -> list[Kind]:
 def sweep_summary(sweep: Sweep) -> str:
     if not sweep.largest_batch:
         return "No batch fits."
+    largest, safe = sweep.largest_batch, sweep.largest_safe_batch
     if sweep.limited_by_memory:
-        return f"The largest batch that fits is {sweep.largest_batch:,}."
-    return f"Every batch up to {sweep.largest_batch:,} fits. No larger one was compiled."
+        summary = f"The largest batch that fits is {largest:,}."
+    else:
+        summary = f"Every batch up to {largest:,} fits. No larger one was compiled."
+    if safe < largest:
+        summary += f" Above {safe:,} it is at risk." if safe else " Even batch 1 is at risk."
+    return summary

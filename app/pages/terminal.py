@@ -1,6 +1,8 @@
 """A profile as tables in the terminal. Every string is wrapped in `Text`, so none is markup."""
 
+import shlex
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
 from rich import box
 from rich.console import Console, RenderableType
@@ -9,7 +11,7 @@ from rich.text import Text
 
 from app.pages import findings
 from app.pages.units import BYTES, SECONDS, figure, share
-from engine.profile.records import Profile, Sweep
+from engine.profile.records import Advice, Profile, Sweep
 
 COLOURS = {"good": "green", "warn": "yellow", "bad": "red"}
 TENSORS_LISTED = 5
@@ -23,6 +25,36 @@ def print_profile(profile: Profile, name: str) -> None:
     console.print(_text(profile.note, "dim"))
 
 
+def print_advice(advice: Advice, model: Path) -> None:
+    console = Console()
+    if not advice.choices:
+        console.print(_text("Nothing fits within these bounds. Allow more IPUs, or more time."))
+        return
+    numbered = list(enumerate(advice.choices, 1))
+    headings = [">", "Verdict", ">IPUs", "Precision", "Partials", ">Proportion", ">Batch"]
+    rows = (
+        (
+            str(number),
+            findings.WORDS[choice.verdict],
+            str(choice.ipus),
+            choice.precision,
+            choice.partials,
+            str(choice.available_memory_proportion),
+            f"{choice.batch:,}",
+            SECONDS(choice.seconds),
+            figure(choice.samples_per_second),
+        )
+        for number, choice in numbered
+    )
+    console.print(_table([*headings, ">One run", ">Samples/s"], rows, gap=0))
+    console.print()
+    for number, choice in numbered:
+        command = f"{number}  ipuserve profile {shlex.quote(str(model))} {choice.flags}"
+        console.print(_text(command), soft_wrap=True)  # unbroken, to be pasted
+    console.print()
+    console.print(_text(advice.note, "dim"))
+
+
 def _parts(profile: Profile, name: str) -> Iterator[RenderableType]:
     verdict = findings.verdict(profile)
     yield _lines(
@@ -33,7 +65,7 @@ def _parts(profile: Profile, name: str) -> Iterator[RenderableType]:
     yield _lines(
         _text(verdict.headline, f"bold {COLOURS[verdict.tone]}"),
         _text(verdict.detail),
-        *map(_text, dict.fromkeys(profile.assumptions)),
+        *map(_text, filter(None, dict.fromkeys([verdict.advice, *profile.assumptions]))),
     )
     if not profile.fits:
         yield _remedies(profile)
@@ -50,8 +82,11 @@ def _parts(profile: Profile, name: str) -> Iterator[RenderableType]:
 def _remedies(profile: Profile) -> RenderableType:
     if not profile.remedies:
         return _text("No remedy that was checked makes it fit.")
-    rows = ((r.change, BYTES(r.peak_tile_bytes), SECONDS(r.seconds)) for r in profile.remedies)
-    return _table(["Checked to fit, each on its own", ">Fullest tile", ">One run"], rows)
+    rows = (
+        (r.change, findings.WORDS[r.verdict], BYTES(r.peak_tile_bytes), SECONDS(r.seconds))
+        for r in profile.remedies
+    )
+    return _table(["Checked to fit, each on its own", "Verdict", ">Fullest tile", ">One run"], rows)
 
 
 def _time(profile: Profile) -> Iterator[Table]:
@@ -69,20 +104,20 @@ def _sweep(sweep: Sweep) -> Iterator[RenderableType]:
     rows = (
         (
             f"{point.batch:,}",
-            "yes" if point.fits else "no",
+            findings.WORDS[point.verdict],
             BYTES(point.peak_tile_bytes),
             SECONDS(point.seconds),
             figure(point.samples_per_second),
         )
         for point in sweep.points
     )
-    yield _table([">Batch", "Fits", ">Fullest tile", ">One run", ">Samples a second"], rows)
+    yield _table([">Batch", "Verdict", ">Fullest tile", ">One run", ">Samples a second"], rows)
     yield _text(findings.sweep_summary(sweep), "bold")
 
 
-def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str]], gap: int = 1) -> Table:
     """A heading that begins with ">" is that of a column of numbers."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, gap))
     for heading in headings:
         if heading.startswith(">"):
             table.add_column(heading[1:], justify="right", no_wrap=True)

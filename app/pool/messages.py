@@ -1,7 +1,7 @@
 """The jobs that the pool sends to a worker, and the answers. Every job gets one, in order."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from app.pool.settings import ModelSpec
@@ -9,6 +9,7 @@ from engine.batching.execution import Call, Execution
 from engine.batching.ruling import Ruling
 from engine.errors import EngineError, InternalError
 from engine.options import CompileOptions
+from engine.profile import Bounds
 from engine.signature import Shapes, Signature
 from engine.text.description import TextDescription
 from engine.text.encoder import Texts
@@ -48,13 +49,14 @@ class Drop:
 
 @dataclass(frozen=True)
 class Inspect:
-    """Answered with a profile or a graph. `device` holds what-if arguments for `Device`."""
+    """Answered with a profile, advice or a graph. `device` holds what-if arguments for `Device`."""
 
     model: int
-    view: Literal["profile", "sweep", "graph"]
+    view: Literal["profile", "sweep", "advice", "graph"]
     shapes: Shapes
     device: Mapping[str, Any]
     options: CompileOptions | None
+    bounds: Bounds = field(default_factory=Bounds)  # of advice
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from engine.options import CompileOptions
 from engine.signature import Shapes
 
 if TYPE_CHECKING:
-    from engine.profile import Profile
+    from engine.profile import Advice, Bounds, Profile
     from engine.profile.graph import GraphView
 
 Result = TypeVar("Result")
@@ -148,6 +148,12 @@ class Pool:
         """`device` and `options` are what-ifs. `sweep` adds the figures at other batch sizes."""
         task = Inspect(model.id, "sweep" if sweep else "profile", shapes, device or {}, options)
         return cast("Profile", await self._accept(model, self._request(task)))
+
+    async def advise(
+        self, model: PooledModel, shapes: Shapes, device: Mapping[str, Any], bounds: "Bounds"
+    ) -> "Advice":
+        task = Inspect(model.id, "advice", shapes, device, None, bounds)
+        return cast("Advice", await self._accept(model, self._request(task)))
 
     async def graph(
         self,

@@ -32,7 +32,7 @@ from engine.batching.ruling import Ruling
 from engine.batching.runner import Outcome, Runner
 from engine.errors import EngineError, InternalError, InvalidModel, InvalidOption
 from engine.frontend.load import load_model
-from engine.profile import profile_model, sweep_batches
+from engine.profile import advise, profile_model, sweep_batches
 from engine.profile.graph import view_graph
 from engine.profile.refusal import explain, explaining_overflow
 from engine.runtime.compiled import CompiledModel, Overflow
@@ -171,6 +171,8 @@ class Workbench:
             compiled = CompiledModel(compiled.model, device, task.options or compiled.options)
         if task.view == "graph":
             return view_graph(compiled, task.shapes)
+        if task.view == "advice":
+            return advise(compiled, task.shapes, task.bounds)
         if task.view == "sweep":
             return sweep_batches(compiled, task.shapes)
         return profile_model(compiled, task.shapes)

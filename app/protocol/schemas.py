@@ -153,6 +153,9 @@ class OptionChanges(BaseModel):
     partials: Partials | None = Field(
         default=None, description="The type that fp16 matmuls sum in."
     )
+    available_memory_proportion: float | None = Field(
+        default=None, description="The share of a tile that a matmul or convolution may work in."
+    )
     enforce_memory: bool | None = Field(
         default=None, description="Refuse tensors that would not fit."
     )

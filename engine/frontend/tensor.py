@@ -11,7 +11,16 @@ from numpy.typing import ArrayLike, DTypeLike
 from simulator.expr import operations as ops
 from simulator.expr.tree import Cast, Expr, Number, Placeholder
 from simulator.ir.constant import Constant
-from simulator.ir.dtypes import FLOAT64, STRING, DType, Shape, is_float, is_integer, working_type
+from simulator.ir.dtypes import (
+    FLOAT64,
+    STRING,
+    Array,
+    DType,
+    Shape,
+    is_float,
+    is_integer,
+    working_type,
+)
 from simulator.ir.errors import DeviceError
 from simulator.ir.primitive import Primitive
 from simulator.ir.program import Value
@@ -25,6 +34,8 @@ from simulator.primitives.view import Broadcast, Reshape, Slice, Transpose
 
 if TYPE_CHECKING:
     from engine.frontend.trace import Trace
+
+CHEAP_BYTES = 16 << 20
 
 
 def _operator(
@@ -153,8 +164,13 @@ class Tensor:
         """Constant indices out of range would fail every run, so they fail the trace."""
         if not is_integer(self.dtype):
             raise DeviceError(f"indices must be integers, got {self.dtype}")
-        if (known := self.trace.known(self)) is not None:
+        if (known := self.known_if_cheap()) is not None:
             check_indices(known, extent)
+
+    def known_if_cheap(self) -> Array | None:
+        """Its values, for a check or a short cut that a huge batch can do without."""
+        is_cheap = self.value.constant or self.value.nbytes <= CHEAP_BYTES
+        return self.trace.known(self) if is_cheap else None
 
     def reduce(self, combiner: Combiner, axes: Iterable[int], *, keepdims: bool = True) -> Tensor:
         chosen = tuple(sorted(set(map(self.axis, axes))))

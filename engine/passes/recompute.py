@@ -15,8 +15,8 @@ import numpy as np
 
 from engine.passes.rewrite import drop_dead_code
 from simulator.chip.liveness import Buffer, find_buffers
-from simulator.chip.simulation import Step
-from simulator.chip.target import Target
+from simulator.chip.walk import Step
+from simulator.ir.dtypes import Array
 from simulator.ir.program import Node, Program, Value
 from simulator.primitives.view import View
 
@@ -47,14 +47,17 @@ def recompute_marked(program: Program) -> Program:
     return _Rewriter(program, buffers, gaps).rewritten()
 
 
-def recompute_to_fit(program: Program, steps: Sequence[Step], target: Target) -> Program:
+def recompute_to_fit(
+    program: Program, steps: Sequence[Step], excess_bytes: Array, patience: int
+) -> Program:
     """For each step that overflows, worst first, drop what frees most bytes for fewest cycles.
 
-    The program comes back unchanged if some step cannot be helped enough. The copies need memory
-    too, so the caller simulates the result, and may ask again.
+    Each step is to lose its `excess_bytes`, and the program comes back unchanged if more than
+    `patience` of them cannot. The copies need memory too, so the caller simulates the result, and
+    may ask again.
     """
     chooser = _Chooser(program, steps)
-    excess = np.array([(s.tile_bytes - target.tile_bytes) * target.tiles_per_ipu for s in steps])
+    excess = excess_bytes.copy()
     idle = [
         (Gap(buffer, at), start, end)
         for buffer in chooser.remakeable
@@ -69,7 +72,8 @@ def recompute_to_fit(program: Program, steps: Sequence[Step], target: Target) ->
         for gap, start, end in sorted(across, key=lambda item: -chooser.offer(item[0]).worth):
             if excess[step] > 0 and gap not in chooser.dropped:
                 excess[start + 1 : end] -= chooser.take(gap)
-        if excess[step] > 0:
+        patience -= int(excess[step] > 0)
+        if patience < 0:
             return program
     return _Rewriter(program, chooser.buffers, chooser.dropped).rewritten()
 

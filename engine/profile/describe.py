@@ -1,85 +1,84 @@
 """Puts a simulation into the terms of the user's model."""
 
-from engine.compiler import DeviceProgram
+from engine.compiler import pricer_for
 from engine.datatypes import datatype_name
-from engine.options import CompileOptions
 from engine.profile import records
-from simulator.chip.simulation import Simulation, Step, simulate
-from simulator.chip.target import Target
+from engine.profile.decoders import find_cache
+from engine.profile.what_if import WhatIf
+from simulator.chip.pricing import assumptions
+from simulator.chip.simulation import Simulation, simulate
+from simulator.chip.stages import ipus_asked_for
 from simulator.chip.timing import host_seconds
-from simulator.ir.program import Node
 
 LARGEST_TENSORS = 8
 
 
-def describe(
-    compiled: DeviceProgram, target: Target, options: CompileOptions, *, complete: bool = True
-) -> records.Profile:
-    """An executable keeps only its totals, so the details are simulated again."""
-    program, plain = compiled.program, compiled.without_recomputation
-    half_partials = options.partials == "fp16"
-    simulation = now = simulate(program, target, half_partials=half_partials)
-    before = now if plain is program else simulate(plain, target, half_partials=half_partials)
-    assumptions = list(simulation.assumptions)
-    if not complete:
-        assumptions.append("A shape depends on data: the steps that need it are left out.")
+def describe(what_if: WhatIf) -> records.Profile:
+    """The model as it was given, without remedies."""
+    target, options, _ = setup = what_if.given
+    segment, optimized = what_if.compile(setup)
+    simulation = before = what_if.simulate(setup)
+    if simulation.program is not optimized.without_recomputation:
+        before = simulate(optimized.without_recomputation, pricer_for(target, options))
+    traced, cache = segment.program, find_cache(segment.program)
     return records.Profile(
         target=target.name,
         ipus=target.ipus,
         tiles_per_ipu=target.tiles_per_ipu,
         clock_hz=target.clock_hz,
-        shapes={value.name: list(value.shape) for value in program.inputs},
+        shapes={value.name: list(value.shape) for value in traced.inputs},
         options=options,
-        fits=now.estimate.fits,
-        complete=complete,
-        cycles=now.estimate.cycles,
-        seconds=now.estimate.cycles / target.clock_hz,
+        verdict=simulation.verdict,
+        fits=simulation.fits,
+        safe_memory_proportion=what_if.safe_proportion(setup),
+        complete=segment.is_last,
+        cycles=simulation.estimate.cycles,
+        seconds=simulation.seconds,
+        samples_per_second=simulation.samples_per_second(setup.samples),
         transfer_seconds=sum(
-            host_seconds(sum(value.nbytes for value in values), target)
-            for values in (program.inputs, program.outputs)
+            host_seconds(sum(value.nbytes for value in values if value not in cache), target)
+            for values in (traced.inputs, traced.outputs)
         ),
-        load_seconds=host_seconds(sum(ipu.resident_bytes for ipu in simulation.ipus), target),
-        memory=_memory(simulation, target),
-        steps=[
-            _step(node, step) for node, step in zip(program.nodes, simulation.steps, strict=True)
-        ],
+        load_seconds=host_seconds(simulation.resident_bytes, target),
+        memory=describe_memory(simulation),
+        steps=describe_steps(simulation),
         stages=_stages(simulation),
-        passes=compiled.passes,
-        recomputation=records.Recomputation(
-            steps_added=sum(n.mark == "recomputed" for p in program.nested() for n in p.nodes),
-            cycles_added=now.estimate.cycles - before.estimate.cycles,
-            bytes_saved=before.peak_bytes - now.peak_bytes,
-            tile_bytes_saved=before.peak_tile_bytes - now.peak_tile_bytes,
-        ),
-        assumptions=assumptions,
+        passes=optimized.passes,
+        recomputation=_recomputation(simulation, before),
+        assumptions=_assumptions(simulation, has_cache=bool(cache), complete=segment.is_last),
         remedies=[],
     )
 
 
-def _step(node: Node, step: Step) -> records.Step:
-    return records.Step(
-        op=node.primitive.name,
-        name=node.origins[0].name if node.origins else node.primitive.name,
-        origin=[origin.name for origin in node.origins],
-        operators=[origin.operator for origin in node.origins],
-        ipu=step.ipu,
-        recompute=node.mark == "recomputed",
-        cycles=step.cost.cycles,
-        sync_cycles=step.cost.sync,
-        exchange_cycles=step.cost.exchange,
-        compute_cycles=step.cost.compute,
-        live_tile_bytes=step.tile_bytes,
-        live_bytes=step.total_bytes,
-    )
+def describe_steps(simulation: Simulation) -> list[records.Step]:
+    resident_bytes = simulation.resident_bytes
+    steps = zip(simulation.program.nodes, simulation.homes, simulation.steps, strict=True)
+    return [
+        records.Step(
+            op=node.primitive.name,
+            name=node.origins[0].name if node.origins else node.primitive.name,
+            origin=[origin.name for origin in node.origins],
+            operators=[origin.operator for origin in node.origins],
+            ipu=home,
+            recompute=node.mark == "recomputed",
+            cycles=step.cost.cycles,
+            sync_cycles=step.cost.sync,
+            exchange_cycles=step.cost.exchange,
+            compute_cycles=step.cost.compute,
+            live_tile_bytes=step.fullness.planned,
+            live_bytes=resident_bytes + step.extra_bytes,
+        )
+        for node, home, step in steps
+    ]
 
 
 def _stages(simulation: Simulation) -> list[records.Stage]:
     return [
         records.Stage(
             ipu=number,
-            first_step=ipu.steps.start,
+            first_step=min(ipu.steps, default=len(simulation.homes)),
             step_count=len(ipu.steps),
-            cycles=sum(simulation.steps[at].cost.cycles for at in ipu.steps),
+            cycles=ipu.cycles,
             weight_bytes=sum(weight.nbytes for weight in ipu.weights),
             link_bytes=ipu.link_bytes,
             always_live_tile_bytes=ipu.always_live_tile_bytes,
@@ -89,7 +88,28 @@ def _stages(simulation: Simulation) -> list[records.Stage]:
     ]
 
 
-def _memory(simulation: Simulation, target: Target) -> records.Memory:
+def _recomputation(now: Simulation, before: Simulation) -> records.Recomputation:
+    nodes = [node for body in now.program.nested() for node in body.nodes]
+    return records.Recomputation(
+        steps_added=sum(node.mark == "recomputed" for node in nodes),
+        cycles_added=now.estimate.cycles - before.estimate.cycles,
+        bytes_saved=before.peak_bytes - now.peak_bytes,
+        tile_bytes_saved=before.fullness.planned - now.fullness.planned,
+    )
+
+
+def _assumptions(simulation: Simulation, *, has_cache: bool, complete: bool) -> list[str]:
+    found = assumptions(simulation.program)
+    if (asked := ipus_asked_for(simulation.program)) > simulation.target.ipus:
+        found.append(f"The model places its nodes on {asked} IPUs. With fewer, that is ignored.")
+    if has_cache:
+        found.append("The decoder's cache is assumed to stay on the chip between runs.")
+    if not complete:
+        found.append("A shape depends on data: the steps that need it are left out.")
+    return found
+
+
+def describe_memory(simulation: Simulation) -> records.Memory:
     ipu = max(simulation.ipus, key=lambda ipu: ipu.peak.tile_bytes)
     peak = ipu.peak
     tile = int(peak.held.argmax())
@@ -102,13 +122,14 @@ def _memory(simulation: Simulation, target: Target) -> records.Memory:
         for v in values
     ]
     return records.Memory(
-        tile_bytes=target.tile_bytes,
+        tile_bytes=simulation.target.tile_bytes,
         peak_tile_bytes=peak.tile_bytes,
+        cautious_tile_bytes=simulation.fullness.cautious,
         peak_bytes=simulation.peak_bytes,
         peak_ipu=simulation.ipus.index(ipu),
         peak_tile=tile,
         peak_step=peak.step,
         breakdown=records.Breakdown(weights, activations, temporaries, exchange, ipu.code_bytes),
         largest_tensors=sorted(tensors, key=lambda tensor: -tensor.bytes)[:LARGEST_TENSORS],
-        per_tile_bytes=[each.peak.tiles.tolist() for each in simulation.ipus],
+        per_tile_bytes=[list(map(int, each.peak.tiles.tolist())) for each in simulation.ipus],
     )

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from engine.options import CompileOptions
+from engine.options import CompileOptions, Partials, Precision
 from engine.passes.pipeline import PassEffect
+from simulator.chip.simulation import Verdict
 
 NOTE = "All figures are estimates from a model of the IPU. No IPU was run."
 
@@ -49,7 +50,8 @@ class Breakdown:
 @dataclass(frozen=True)
 class Memory:
     tile_bytes: int  # a tile's size
-    peak_tile_bytes: int  # the fullest tile
+    peak_tile_bytes: int  # the fullest tile, with the fastest plans
+    cautious_tile_bytes: int  # the same, with the hungriest plans that are nearly as fast
     peak_bytes: int  # all tiles, at the step where their total is highest
     peak_ipu: int
     peak_tile: int
@@ -61,14 +63,14 @@ class Memory:
 
 @dataclass(frozen=True)
 class Stage:
-    """The run of steps on one IPU. With few steps, the last IPUs have none."""
+    """The steps of one IPU: consecutive, unless the model places them. An idle IPU has none."""
 
     ipu: int
     first_step: int
     step_count: int
     cycles: int
     weight_bytes: int
-    link_bytes: int  # received from the IPU before it
+    link_bytes: int  # received from other IPUs
     always_live_tile_bytes: int  # weights and code, on its fullest tile
     peak_tile_bytes: int
 
@@ -83,9 +85,10 @@ class Recomputation:
 
 @dataclass(frozen=True)
 class Remedy:
-    """A change with which the model was compiled again, and did fit."""
+    """A change with which the model was compiled again, and did not overflow."""
 
     change: str  # such as "batch 64", "precision=fp16" or "ipus=2"
+    verdict: Verdict
     peak_tile_bytes: int
     seconds: float
 
@@ -93,6 +96,7 @@ class Remedy:
 @dataclass(frozen=True)
 class SweepPoint:
     batch: int
+    verdict: Verdict
     fits: bool
     peak_tile_bytes: int
     cycles: int
@@ -103,8 +107,9 @@ class SweepPoint:
 @dataclass(frozen=True)
 class Sweep:
     points: list[SweepPoint]  # by rising batch
-    largest_batch: int  # that fits; 0 if none does
-    limited_by_memory: bool  # false if the search ended before it met a batch that does not fit
+    largest_batch: int  # that does not overflow; 0 if all do
+    largest_safe_batch: int  # whose verdict is `fits`
+    limited_by_memory: bool  # false if the search ended before it met a batch that overflows
 
 
 @dataclass(frozen=True)
@@ -117,11 +122,14 @@ class Profile:
     clock_hz: float
     shapes: dict[str, list[int]]
     options: CompileOptions
-    fits: bool
+    verdict: Verdict
+    fits: bool  # true unless it overflows
+    safe_memory_proportion: float | None  # at which the verdict is `fits`
     complete: bool  # false if it stops at a shape that depends on data
     cycles: int
     seconds: float  # on the chip
-    transfer_seconds: float  # inputs from the host, and outputs to it
+    samples_per_second: float  # with a full pipeline
+    transfer_seconds: float  # inputs from the host, and outputs to it. A decoder's cache stays.
     load_seconds: float  # weights and code from the host, once
     memory: Memory
     steps: list[Step]
@@ -131,4 +139,23 @@ class Profile:
     assumptions: list[str]
     remedies: list[Remedy]  # empty if it fits, or if nothing that was tried helps
     sweep: Sweep | None = None
+    note: str = NOTE
+
+
+@dataclass(frozen=True)
+class Choice:
+    ipus: int
+    precision: Precision
+    partials: Partials
+    available_memory_proportion: float
+    batch: int  # 1 for a model that has no batch axis
+    verdict: Verdict
+    seconds: float
+    samples_per_second: float
+    flags: str  # with which `ipuserve profile` repeats it
+
+
+@dataclass(frozen=True)
+class Advice:
+    choices: list[Choice]  # the safe ones, and then those at risk; of each, the fastest first
     note: str = NOTE

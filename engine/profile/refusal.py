@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from engine.compiler import pricer_for
 from engine.errors import DoesNotFit
-from engine.profile.describe import describe
-from engine.profile.records import Profile
-from engine.profile.what_if import find_remedies
+from engine.profile.describe import describe_memory, describe_steps
+from engine.profile.remedies import find_remedies
+from engine.profile.what_if import WhatIf
 from engine.runtime.compiled import CompiledModel, Overflow
 from engine.signature import Shapes
+from simulator.chip.simulation import Simulation, simulate
 
 TENSORS_NAMED = 3
 
@@ -25,25 +27,27 @@ def explain(model: CompiledModel, overflow: Overflow) -> DoesNotFit:
     """Checking remedies takes many compiles, so the executable keeps the words."""
     executable = overflow.executable
     if not executable.refusal:
-        profile = describe(executable.compiled, model.device.target, model.options)
-        executable.refusal = f"{_overflow(profile)} {_advice(model, overflow.shapes)}"
+        pricer = pricer_for(model.device.target, model.options)
+        simulation = simulate(executable.compiled.program, pricer)
+        executable.refusal = f"{_overflow(simulation)} {_advice(model, overflow.shapes)}"
     return DoesNotFit(executable.refusal)
 
 
-def _overflow(profile: Profile) -> str:
-    memory = profile.memory
+def _overflow(simulation: Simulation) -> str:
+    memory, target = describe_memory(simulation), simulation.target
     when = ""
     if memory.peak_step is not None:
-        step = profile.steps[memory.peak_step]
+        step = describe_steps(simulation)[memory.peak_step]
         when = f" at step {memory.peak_step} ({step.op} {step.name!r})"
     largest = ", ".join(
         f"{tensor.name!r} ({tensor.datatype} {tensor.shape}, {tensor.bytes:,} bytes)"
         for tensor in memory.largest_tensors[:TENSORS_NAMED]
     )
     return (
-        f"the model does not fit on {profile.ipus} x {profile.target} with "
-        f"{profile.tiles_per_ipu} tiles: tile {memory.peak_tile} of IPU {memory.peak_ipu} needs an "
+        f"the model does not fit on {target.ipus} x {target.name} with "
+        f"{target.tiles_per_ipu} tiles: tile {memory.peak_tile} of IPU {memory.peak_ipu} needs an "
         f"estimated {memory.peak_tile_bytes:,} bytes{when}, but has {memory.tile_bytes:,}. "
+        f"Even the smallest plans would leave {simulation.fullness.floor:,} bytes on a tile. "
         f"The largest live tensors are {largest}."
     )
 
@@ -51,7 +55,7 @@ def _overflow(profile: Profile) -> str:
 def _advice(model: CompiledModel, shapes: Shapes | None) -> str:
     if shapes is None:
         finding = "This step's shapes depend on data, so no remedy was checked."
-    elif remedies := find_remedies(model, shapes):
+    elif remedies := find_remedies(WhatIf(model, shapes)):
         finding = f"Checked to fit: {'; or '.join(remedy.change for remedy in remedies)}."
     else:
         finding = "No remedy that was checked makes it fit."

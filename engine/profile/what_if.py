@@ -1,99 +1,127 @@
-"""Compiles a model for other batch sizes, options and devices. Nothing is run or cached."""
+"""Simulates a model at other batch sizes, with other options and on other devices."""
 
-from collections.abc import Iterable
-from dataclasses import replace
+import sys
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from math import floor
+from typing import Any, NamedTuple
 
-from engine.compiler import compile_program
+from engine.compiler import Optimized, fit_to_tiles, optimize, pricer_for
 from engine.errors import Refusal
-from engine.profile.records import Remedy, Sweep, SweepPoint
+from engine.frontend.faults import refusing
+from engine.frontend.segment import Segment
+from engine.limits import Limits
+from engine.options import CompileOptions
 from engine.runtime.compiled import CompiledModel
 from engine.signature import Shapes
-from simulator.chip.simulation import Simulation, simulate
-from simulator.chip.target import MAX_IPUS, TARGETS
-from simulator.ir.program import Program
+from simulator.chip.simulation import Simulation
+from simulator.chip.target import Target
 
 MAX_BATCH = 1 << 16
 
-# Changes, each with its outcome. They are compiled only as they are asked for.
-Trials = Iterable[tuple[str, Simulation | None]]
+
+class Setup(NamedTuple):
+    target: Target
+    options: CompileOptions
+    batch: int | None  # None if the model has no batch axis
+
+    def changed(self, **changes: Any) -> "Setup":
+        """With another `batch`, and other fields of the target or of the options."""
+        batch = changes.pop("batch", self.batch)
+        of_target = {name: changes.pop(name) for name in changes.keys() & asdict(self.target)}
+        return Setup(replace(self.target, **of_target), replace(self.options, **changes), batch)
+
+    @property
+    def samples(self) -> int:
+        return 1 if self.batch is None else self.batch
 
 
-def search_batches(model: CompiledModel, shapes: Shapes) -> Sweep:
-    """Double the batch until it does not fit, and then bisect."""
-    points: dict[int, SweepPoint] = {}
-    fitting, failing = 0, MAX_BATCH + 1
-    while fitting + 1 < failing:
-        batch = (2 * fitting or 1) if failing > MAX_BATCH else (fitting + failing) // 2
-        if found := _at_batch(model, shapes, batch):
-            seconds = found.estimate.cycles / model.device.target.clock_hz
-            rate = batch / seconds if seconds else 0.0
-            points[batch] = SweepPoint(
-                batch,
-                found.estimate.fits,
-                found.peak_tile_bytes,
-                found.estimate.cycles,
-                seconds,
-                rate,
-            )
-        if found and found.estimate.fits:
-            fitting = batch
+class WhatIf:
+    """A model at given shapes. Nothing is run, and nothing reaches the caches that serve it."""
+
+    def __init__(self, model: CompiledModel, shapes: Shapes) -> None:
+        self.signature = model.model.signature
+        self.given = Setup(model.device.target, model.options, self.signature.batch_size(shapes))
+        self._model = replace(model.model, limits=without_tensor_limit(model.model.limits))
+        self._device = model.device
+        self._shapes = shapes
+        self._tracers: dict[str, CompiledModel] = {}
+        self._compiled: dict[Setup, tuple[Segment, Optimized]] = {}
+        self._simulations: dict[Setup, Simulation] = {}
+
+    def shapes(self, setup: Setup) -> Shapes:
+        if setup.batch is None:
+            return self._shapes
+        return self.signature.at_batch(self._shapes, setup.batch)
+
+    def compile(self, setup: Setup) -> tuple[Segment, Optimized]:
+        """The first segment as it is traced, and after the passes."""
+        options = setup.options
+        key = self.given.changed(
+            batch=setup.batch, precision=options.precision, recompute=options.recompute
+        )
+        if key not in self._compiled:
+            if options.recompute not in self._tracers:
+                self._tracers[options.recompute] = CompiledModel(self._model, self._device, options)
+            with refusing("compiling the model"):
+                segment = self._tracers[options.recompute].trace(self.shapes(setup))
+                self._compiled[key] = segment, optimize(segment.program, options)
+        return self._compiled[key]
+
+    def simulate(self, setup: Setup) -> Simulation:
+        if setup not in self._simulations:
+            _, optimized = self.compile(setup)
+            pricer = pricer_for(setup.target, setup.options)
+            with refusing("compiling the model"):
+                self._simulations[setup] = fit_to_tiles(optimized.program, pricer, setup.options)
+        return self._simulations[setup]
+
+    def attempt(self, setup: Setup) -> Simulation | None:
+        """None if the model cannot take this batch."""
+        try:
+            return self.simulate(setup)
+        except Refusal:
+            return None
+
+    def safe_proportion(self, setup: Setup) -> float | None:
+        """A memory proportion at which the verdict is `fits`.
+
+        Any plan is safe that keeps to the room which all else leaves. That is checked, because a
+        step may have no plan so small, and because another proportion can move the cuts.
+        """
+        if not (simulation := self.attempt(setup)):
+            return None
+        given = setup.options.available_memory_proportion
+        fallback = given if simulation.verdict == "fits" else None
+        tried = float("inf")
+        while (fallback or 0) < (room := _room(simulation)) < tried:
+            simulation, tried = self.simulate(setup.changed(available_memory_proportion=room)), room
+            if simulation.verdict == "fits":
+                return room
+        return fallback
+
+
+def without_tensor_limit(limits: Limits) -> Limits:
+    """A profile allocates no activation, so their sizes need no bound."""
+    return replace(limits, max_tensor_bytes=sys.maxsize)
+
+
+def largest(holds: Callable[[int], bool], limit: int) -> int:
+    """A number up to `limit` for which it holds, and for the next does not. 0 if 1 fails.
+
+    It doubles until that fails, and then bisects.
+    """
+    good, bad = 0, limit + 1
+    while good + 1 < bad:
+        trial = min(2 * good or 1, limit) if bad > limit else (good + bad) // 2
+        if holds(trial):
+            good = trial
         else:
-            failing = batch
-    return Sweep([points[batch] for batch in sorted(points)], fitting, failing in points)
+            bad = trial
+    return good
 
 
-def find_remedies(model: CompiledModel, shapes: Shapes) -> list[Remedy]:
-    """The changes that make a model fit, each tried alone; failing that, fp16 on more IPUs."""
-    target, options = model.device.target, model.options
-    program, traced = model.executable(shapes).compiled.program, model.trace(shapes).program
-
-    def first_fit(trials: Trials) -> list[Remedy]:
-        for change, found in trials:
-            if found and found.estimate.fits:
-                return [
-                    Remedy(change, found.peak_tile_bytes, found.estimate.cycles / target.clock_hz)
-                ]
-        return []
-
-    def on_devices(program: Program, field: str, counts: Iterable[int], prefix: str = "") -> Trials:
-        for count in counts:
-            larger = replace(target, **{field: count})  # type: ignore[arg-type]
-            found = simulate(program, larger, half_partials=options.partials == "fp16")
-            yield f"{prefix}{field}={count}", found
-
-    more_ipus = [1 << power for power in range(target.ipus.bit_length(), MAX_IPUS.bit_length())]
-    whole_chip = {TARGETS[target.name].tiles_per_ipu} - {target.tiles_per_ipu}
-    remedies = first_fit(_smaller_batches(model, shapes))
-    halved = None
-    if options.precision != "fp16":
-        halved = compile_program(traced, target, replace(options, precision="fp16"))
-        remedies += first_fit([("precision=fp16", _simulated(model, halved.program))])
-    if options.recompute == "none":
-        recomputed = compile_program(traced, target, replace(options, recompute="auto"))
-        remedies += first_fit([("recompute=auto", _simulated(model, recomputed.program))])
-    remedies += first_fit(on_devices(program, "ipus", more_ipus))
-    remedies += first_fit(on_devices(program, "tiles_per_ipu", whole_chip))
-    if halved and not remedies:
-        return first_fit(on_devices(halved.program, "ipus", more_ipus, "precision=fp16 with "))
-    return remedies
-
-
-def _smaller_batches(model: CompiledModel, shapes: Shapes) -> Trials:
-    """Falling powers of two, unless even one sample is too many."""
-    given = model.model.signature.batch_size(shapes) or 0
-    if given > 1 and (single := _at_batch(model, shapes, 1)) and single.estimate.fits:
-        for power in reversed(range((given - 1).bit_length())):
-            yield f"batch {1 << power}", _at_batch(model, shapes, 1 << power)
-
-
-def _at_batch(model: CompiledModel, shapes: Shapes, batch: int) -> Simulation | None:
-    try:
-        segment = model.trace(model.model.signature.at_batch(shapes, batch))
-    except Refusal:  # the model cannot take this batch, or it breaks a limit
-        return None
-    compiled = compile_program(segment.program, model.device.target, model.options)
-    return _simulated(model, compiled.program)
-
-
-def _simulated(model: CompiledModel, program: Program) -> Simulation:
-    return simulate(program, model.device.target, half_partials=model.options.partials == "fp16")
+def _room(simulation: Simulation) -> float:
+    """The share of a tile that is free for the plan at every step, in whole hundredths."""
+    tile_bytes = simulation.target.tile_bytes
+    return floor(100 * (tile_bytes - simulation.fullness.beside_plan) / tile_bytes) / 100

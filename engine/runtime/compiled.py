@@ -10,6 +10,7 @@ from weakref import WeakSet
 import numpy as np
 
 from engine.cache import Cache
+from engine.compiler import check_precision
 from engine.errors import DoesNotFit, InvalidInput, InvalidModel, Refusal
 from engine.frontend.faults import FORESEEN, refusal, refusing
 from engine.frontend.marks import marks_for
@@ -66,6 +67,7 @@ class CompiledModel:
         shared: SharedNames | None = None,
     ) -> None:
         """An output that is `shared` may come back as the very array of its input, overwritten."""
+        check_precision(model, options)
         self.model = model
         self.device = device
         self.options = options
@@ -118,7 +120,7 @@ class CompiledModel:
         return twin
 
     def admits(self, executable: Executable) -> bool:
-        return executable.compiled.estimate.fits or not self.options.enforce_memory
+        return executable.compiled.estimate.floor_fits or not self.options.enforce_memory
 
     def _run(self, inputs: Inputs, wanted: Wanted) -> RunResult:
         state, executable = self._ready(inputs, wanted)

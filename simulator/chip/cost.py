@@ -23,6 +23,7 @@ class Cost(NamedTuple):
     exchange_bytes: int = 0  # operands received from other tiles
     temporary_bytes: int = 0
     tiles: int = 0
+    rival_bytes: int = 0  # the most that a plan needs which is nearly as fast. 0 without a plan.
 
     @property
     def cycles(self) -> int:
@@ -31,6 +32,10 @@ class Cost(NamedTuple):
     @property
     def working_bytes(self) -> int:
         return self.exchange_bytes + self.temporary_bytes
+
+    @property
+    def cautious_bytes(self) -> int:
+        return max(self.working_bytes, self.rival_bytes)
 
     def repeated(self, times: int) -> "Cost":
         return self._replace(
@@ -50,4 +55,5 @@ def in_turn(costs: Sequence[Cost]) -> Cost:
         sync=sum(cost.sync for cost in costs),
         exchange=sum(cost.exchange for cost in costs),
         compute=sum(cost.compute for cost in costs),
+        rival_bytes=max(cost.rival_bytes for cost in costs),
     )

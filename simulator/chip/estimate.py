@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from simulator.chip.memory import largest_share
-from simulator.chip.timing import PLAN_SHARE, Pricer
+from simulator.chip.pricing import Pricer, code_bytes
 from simulator.ir.program import Program
 
 
 @dataclass(frozen=True)
 class Estimate:
-    fits: bool
+    floor_fits: bool  # the tiles can hold its weights, its code and its live tensors
     cycles: int  # with what the simulation assumed of branches and loops
     own_cycles: int  # without their bodies
     body_cycles: Mapping[Program, int]  # of one run of each body, without the bodies inside it
@@ -27,18 +27,18 @@ def with_ample_room(program: Program, pricer: Pricer) -> Estimate | None:
     target = pricer.target
     if target.ipus > 1:
         return None
-    sizes = [value.nbytes for value in (*program.inputs, *program.constants)]
-    cycles = working_bytes = 0
+    prices = []
+    tensors = {*program.inputs, *program.outputs}
     for node in program.nodes:
+        prices.append(pricer.price(node))
         if node.primitive.bodies:
             return None
-        if phases := pricer.work(node):
-            cost = pricer.with_room(phases)
-            cycles += cost.cycles
-            working_bytes = max(working_bytes, cost.working_bytes)
-            sizes += [value.nbytes for value in node.outputs]
-    held_bytes = largest_share(sizes, target.tiles_per_ipu) + pricer.code_bytes(program.nodes)
-    is_ample = working_bytes <= PLAN_SHARE * (target.tile_bytes - held_bytes)
-    return (
-        Estimate(True, cycles, cycles, {}) if is_ample and held_bytes <= target.tile_bytes else None
+        tensors.update(node.inputs, node.outputs)
+    needed = largest_share([value.nbytes for value in tensors], target.tiles_per_ipu)
+    needed += max(
+        (p.cost.working_bytes + p.copy_bytes + p.product_bytes for p in prices), default=0
     )
+    if needed + code_bytes(prices) > target.tile_bytes:
+        return None
+    cycles = sum(price.cost.cycles for price in prices)
+    return Estimate(floor_fits=True, cycles=cycles, own_cycles=cycles, body_cycles={})

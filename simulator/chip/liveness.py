@@ -22,6 +22,7 @@ class Buffer:
     is_output: bool = False
     is_stored: bool = True
     is_overwritten: bool = False  # by the result of its last reader
+    is_in_place: bool = False  # it is written over an operand
 
 
 def find_buffers(program: Program) -> dict[Value, Buffer]:
@@ -57,7 +58,7 @@ def _save_memory(program: Program, at: int, buffers: dict[Value, Buffer]) -> Non
             continue
         for operand in spare:
             if operand.value.dtype.itemsize == value.dtype.itemsize and not operand.is_overwritten:
-                operand.is_overwritten = True
+                operand.is_overwritten = result.is_in_place = True
                 break
 
 

@@ -37,7 +37,7 @@ class TileMemory:
     """
 
     def __init__(self, resident: Array) -> None:
-        self.used = resident.astype(np.int64)
+        self.used = resident.astype(float)  # exact up to petabytes, and cannot wrap around
         self.total_bytes = int(self.used.sum())
         self._next_tile = 0
 

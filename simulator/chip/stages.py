@@ -1,4 +1,4 @@
-"""Splits a program over IPUs: runs of consecutive steps, whose memory is as even as can be."""
+"""Which IPU runs each step: the one that the model names, or that of the step's stage."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, pairwise
@@ -8,6 +8,8 @@ from simulator.ir.constant import Constant
 from simulator.ir.program import Node, Program, Value
 
 TOLERANCE = 0.01  # of the fullest stage's bytes, at which the search stops
+
+Homes = list[int]  # the IPU of each step
 
 
 def weights_of(nodes: Iterable[Node], outputs: Iterable[Value] = ()) -> dict[Constant, Value]:
@@ -20,17 +22,47 @@ def weights_of(nodes: Iterable[Node], outputs: Iterable[Value] = ()) -> dict[Con
     return {value.constant.storage: value for value in values if value.constant}
 
 
-def split_stages(program: Program, buffers: Iterable[Buffer], ipus: int) -> list[range]:
-    """The steps of each IPU. A stage needs its weights, and its highest live activations."""
-    count = len(program.nodes)
-    if ipus == 1 or not count:
-        return [range(count)] + [range(count, count)] * (ipus - 1)
+def ipus_asked_for(program: Program) -> int:
+    """0 if the model places none of its nodes."""
+    return max((ipu + 1 for node in program.nodes if (ipu := node.ipu) is not None), default=0)
+
+
+def placed_homes(program: Program, ipus: int) -> Homes:
+    """Empty if the model places nothing, or names an IPU that is not there.
+
+    A step that has no place of its own stays with the step before it.
+    """
+    if not 0 < ipus_asked_for(program) <= ipus:
+        return []
+    asked = [node.ipu for node in program.nodes]
+    homes = [next(ipu for ipu in asked if ipu is not None)]
+    for ipu in asked:
+        homes.append(homes[-1] if ipu is None else ipu)
+    return homes[1:]
+
+
+def homes_from(starts: Sequence[int], count: int) -> Homes:
+    """For stages of consecutive steps, which start at these."""
+    stages = enumerate(pairwise([*starts, count]))
+    return [ipu for ipu, (start, stop) in stages for _ in range(start, stop)]
+
+
+def live_bytes(buffers: Iterable[Buffer], count: int) -> list[int]:
+    """The activations at each step."""
     changes = [0] * (count + 1)
     for buffer in buffers:
         if buffer.uses and buffer.is_stored:
             changes[buffer.uses[0]] += buffer.value.nbytes
             changes[buffer.uses[-1] + (not buffer.is_overwritten)] -= buffer.value.nbytes
-    live = list(accumulate(changes[:-1]))
+    return list(accumulate(changes[:-1]))
+
+
+def even_cuts(program: Program, buffers: Iterable[Buffer], ipus: int) -> Homes:
+    """The stages whose fullest, by its weights and its highest live activations, is smallest."""
+    count = len(program.nodes)
+    if ipus == 1 or not count:
+        return [0] * count
+    live = live_bytes(buffers, count)
     weights = [{c: v.nbytes for c, v in weights_of([node]).items()} for node in program.nodes]
 
     # Bisect for the smallest capacity at which filling one IPU after another needs no more.
@@ -44,8 +76,7 @@ def split_stages(program: Program, buffers: Iterable[Buffer], ipus: int) -> list
             high = middle
         else:
             low = middle
-    starts = _fill(weights, live, high)
-    return [range(*ends) for ends in pairwise(starts + [count] * (ipus + 1 - len(starts)))]
+    return homes_from(_fill(weights, live, high), count)
 
 
 def _fill(weights: Sequence[Mapping[Constant, int]], live: list[int], capacity: int) -> list[int]:

@@ -68,13 +68,12 @@ async def upload(
 ) -> Any:
     """Store and load the next version: the `.onnx` file, or multipart with its other files."""
     check_model_name(name)
+    defaults = CompileOptions(enforce_memory=app.settings.enforce_memory)
     with app.store.staging() as staged:
         chunks = app.bodies.open(request, "max_upload_bytes").stream()
         content_type = request.headers.get("content-type", "")
         file = await receive_upload(chunks, content_type, staged, app.settings)
-        record = VersionRecord(
-            file=file, options=options.applied_to(CompileOptions()), text=options.text
-        )
+        record = VersionRecord(file=file, options=options.applied_to(defaults), text=options.text)
         served, is_new = await app.registry.upload(name, staged, record)
     response.status_code = 201 if is_new else 200
     return describe(await app.registry.entry(name), served) | {"version": served.version}

@@ -24,7 +24,7 @@ def _at_points(
     primitive: Pick | Scatter, data: Tensor, indices: Tensor, *updates: Tensor
 ) -> Tensor:
     result = emit(primitive, data, indices, *updates)
-    if (known := data.trace.known(indices)) is not None:
+    if (known := indices.known_if_cheap()) is not None:
         primitive.addressing.points(data.shape, known)  # refuses any that are out of range
     return result
 
@@ -42,7 +42,7 @@ def gather_elements(data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 @operator("GatherND")
 def gather_nd(data: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     addressing = ByCoordinates(batch_dims)
-    known = data.trace.known(indices)
+    known = indices.known_if_cheap()
     if known is None:
         return emit(Pick(addressing), data, indices)
     # Exporters index a mask so. As a plain gather it is faster, and can be proved safe to batch.

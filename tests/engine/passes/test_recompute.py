@@ -80,7 +80,7 @@ def test_auto_recomputes_no_more_than_it_must():
 
 
 def test_auto_gives_up_when_it_cannot_make_the_program_fit():
-    profile = session(skip_network(), tiles=1).profile()
+    profile = InferenceSession(skip_network(), device=Device("mk1", tiles_per_ipu=1)).profile()
     assert not profile.fits
     assert profile.recomputation.steps_added == 0
 
@@ -90,7 +90,7 @@ def test_auto_never_repeats_a_random_operator():
     program = traced(skip_network(draw))
     compiled = compile_program(program, Device(tiles_per_ipu=3).target, CompileOptions())
     verify(compiled.program)
-    assert not compiled.estimate.fits
+    assert not compiled.estimate.floor_fits
     assert sum(not node.primitive.pure for node in compiled.program.nodes) == SKIPS
 
 
@@ -103,9 +103,11 @@ def test_auto_takes_the_cheaper_of_two_tensors():
         w=normal(256, 256),
         v=normal(512, 256),
     )
-    profile = session(model, tiles=3).profile()
-    assert profile.fits
-    assert [step.name for step in profile.steps if step.recompute] == ["Abs_cheap"]
+    with pytest.raises(DoesNotFit):
+        session(model, tiles=3, recompute="none").prepare()
+    auto = session(model, tiles=3)
+    auto.prepare()
+    assert [step.name for step in auto.profile().steps if step.recompute] == ["Abs_cheap"]
 
 
 CHAIN = """(float[4,4] x) => (float[4,4] y) {

@@ -6,7 +6,8 @@ import pytest
 
 from engine.passes.pipeline import PASSES, run_passes
 from simulator.chip.memory import TileMemory, spread
-from simulator.chip.planner import plan_contraction
+from simulator.chip.planner import Planning, plan_contraction
+from simulator.chip.pricing import Pricer
 from simulator.chip.simulation import simulate
 from simulator.chip.target import TARGETS, find_target
 from simulator.ir.dtypes import FLOAT16, FLOAT32
@@ -15,21 +16,19 @@ from tests.support.models import normal, parse
 from tests.support.programs import traced
 
 MK2 = TARGETS["mk2"]
-PLENTY = 1 << 40
 
 
 def simulated(text, target=MK2, **weights):
     program, _ = run_passes(traced(parse(text, **weights)), PASSES)
-    return simulate(program, target)
+    return simulate(program, Pricer(target, Planning()))
 
 
 def squares_live(body):
     """How many tensors the size of `s` are live at each step after the one that makes it."""
     text = f"(float[2048,8] x) => (float[2048,2048] y) {{ s = MatMul(x, w) {body} }}"
     simulation = simulated(text, w=normal(8, 2048))
-    resident = simulation.ipus[0].resident_bytes
     return [
-        round((step.total_bytes - step.cost.tiles * step.cost.working_bytes - resident) / 2**24)
+        round((step.extra_bytes - step.cost.tiles * step.cost.working_bytes) / 2**24)
         for step in simulation.steps[1:]
     ]
 
@@ -53,22 +52,25 @@ def test_small_tensors_do_not_pile_up_and_all_is_given_back():
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_a_plan_keeps_to_its_budget_and_never_beats_the_peak_rate(seed):
+def test_a_smaller_budget_is_never_faster_and_no_plan_beats_the_peak_rate(seed):
     random = np.random.default_rng(seed)
     sizes = [int(2 ** random.uniform(0, top)) for top in (7 * (seed % 2), 15, 12, 12)]
     work = Contraction(*sizes, [FLOAT16, FLOAT32][seed % 3 == 0])
     target = find_target("mk2", tiles_per_ipu=int(random.choice([1, 5, 64, 1472])))
-    free, tight = (plan_contraction(work, target, True, budget) for budget in (PLENTY, 16 << 10))
+    free = plan_contraction(work, replace(target, tile_bytes=1 << 40), Planning(True))
+    tight = plan_contraction(work, target, Planning(True, 0.05))
     peak_rate = target.tiles_per_ipu * (64 if work.dtype == FLOAT16 else 16)
     assert prod(sizes) / peak_rate <= free.cycles <= tight.cycles
-    assert tight.working_bytes <= 16 << 10
+    assert tight.working_bytes <= free.working_bytes <= free.rival_bytes
     assert 1 <= free.tiles <= target.tiles_per_ipu
 
 
 def test_halves_and_half_partials_are_faster_where_the_chip_has_the_units():
     def cycles(target, dtype, half_partials):
         work = Contraction(1, 4096, 4096, 4096, dtype)
-        return plan_contraction(work, TARGETS[target], half_partials, PLENTY).compute
+        return plan_contraction(
+            work, replace(TARGETS[target], tile_bytes=1 << 40), Planning(half_partials)
+        ).compute
 
     fastest = cycles("mk2", FLOAT16, True)
     assert cycles("mk2", FLOAT16, False) / fastest == pytest.approx(2, rel=0.15)
@@ -102,18 +104,5 @@ def test_one_full_tile_is_enough_not_to_fit():
     text = "(float[40] x) => (float[40] y) { y = Relu(x) }"
     peak = simulated(text).ipus[0].peak
     assert np.median(peak.tiles) < peak.tiles.max() == peak.tile_bytes
-    assert simulated(text, replace(MK2, tile_bytes=peak.tile_bytes)).estimate.fits
-    assert not simulated(text, replace(MK2, tile_bytes=peak.tile_bytes - 1)).estimate.fits
-
-
-def test_stages_are_balanced_by_memory_and_their_links_are_costed():
-    widths = [64, 256, 64, 128, 128, 64]  # the weights are as 2, 2, 1, 2, 1
-    weights = {f"w{n}": normal(widths[n], widths[n + 1]) for n in range(5)}
-    layers = " ".join(f"h{n + 1} = MatMul(h{n}, w{n})" for n in range(5))
-    text = f"(float[2,64] h0) => (float[2,64] h5) {{ {layers} }}"
-    one, two, many = (simulated(text, replace(MK2, ipus=n), **weights) for n in (1, 2, 8))
-    assert [ipu.steps for ipu in two.ipus] == [range(2), range(2, 5)]
-    assert [ipu.link_bytes for ipu in two.ipus] == [0, 2 * 64 * 4]
-    assert one.estimate.cycles < two.estimate.cycles < many.estimate.cycles
-    assert len(many.ipus) == 8
-    assert [at for ipu in many.ipus for at in ipu.steps] == list(range(5))
+    assert simulated(text, replace(MK2, tile_bytes=peak.tile_bytes)).fits
+    assert not simulated(text, replace(MK2, tile_bytes=peak.tile_bytes - 1)).fits
