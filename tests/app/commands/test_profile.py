@@ -99,3 +99,16 @@ def test_every_example_in_the_help_uses_real_flags():
     flags = {word for word in examples.split() if word.startswith("--")}
     assert flags
     assert flags <= set(options.split())
+
+
+def test_check_passes_only_the_verdict_fits_and_a_risk_comes_with_its_way_out():
+    small = "mlp.onnx --tiles-per-ipu 8"
+    sweep = json.loads(profile(f"{small} --sweep --json").stdout)["sweep"]
+    safe, largest = sweep["largest_safe_batch"], sweep["largest_batch"]
+    results = [profile(f"{small} --dim N:{n} --check") for n in (safe, safe + 1, largest + 1)]
+    assert [result.exit_code for result in results] == [0, 1, 1]
+    assert "At risk of overflowing" in results[1].stdout
+    [way_out] = re.findall(r"It fits with available_memory_proportion=(0\.\d+)", results[1].stdout)
+    safer = f"{small} --dim N:{safe + 1} --available-memory-proportion {way_out} --check"
+    assert profile(safer).exit_code == 0
+    assert f"Above {safe:,} it is at risk." in profile(f"{small} --sweep").stdout

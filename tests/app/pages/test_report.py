@@ -8,9 +8,11 @@ from app.pages.charts import Axis
 from app.pages.report import render_report
 from app.pages.units import BYTES, SECONDS, share
 from engine import InferenceSession
+from engine.profile import sweep_batches
 from simulator import Device
 from tests.support.models import parse
 from tests.support.pages import AWKWARD, awkwardly_named, two_layers
+from tests.support.profiles import WIDTH, compiled, perceptron
 
 
 def profile_of(model, shapes=None, **device):
@@ -117,3 +119,15 @@ def test_ticks_fall_on_round_numbers():
     assert Axis.measuring("Time", 0.0004, SECONDS).ticks[1] == (25, "100")
     assert [tick.label for tick in Axis("Step", 2, is_count=True).ticks] == ["0", "1", "2"]
     assert [tick.label for tick in Axis("Time", 1.3).ticks][-2:] == ["1", "1.2"]
+
+
+def test_a_risk_is_shown_with_its_way_out_and_in_the_sweep():
+    model = compiled(perceptron(), tiles=8)
+    batch = sweep_batches(model, {}).sweep.largest_safe_batch + 1
+    profile = sweep_batches(model, {"h0": (batch, WIDTH)})
+    page = render_report(profile, "mlp")
+    verdict = text(section(page, "verdict"))
+    assert verdict.startswith("At risk of overflowing on 1 mk2 IPU")
+    assert f"available_memory_proportion={profile.safe_memory_proportion}." in verdict
+    cells = {(td.get("class"), td.text) for td in section(page, "sweep").iter("td")}
+    assert {("word good", "fits"), ("word warn", "at risk"), ("word bad", "overflows")} <= cells
