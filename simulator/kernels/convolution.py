@@ -122,8 +122,11 @@ def bind_band_windows(
             padded[:, target, *written, channel] = x[images, source, *read, channel]
 
     image, *steps, item = padded.strides
-    moves = [step * stride for step, stride in zip(steps, window.strides, strict=True)]
-    gaps = [step * gap for step, gap in zip(steps, window.dilations, strict=True)]
+    # A move that is longer than the band is never made, and its bytes might not fit in 64 bits.
+    moves, gaps = (
+        [step * min(length, span) for step, length, span in zip(steps, lengths, spans, strict=True)]
+        for lengths in (window.strides, window.dilations)
+    )
     shape = (*positions, *window.size, x.shape[-1])
     return load, as_strided(padded, shape, (image, *moves, *gaps, item))
 

@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
+from engine import InferenceSession
 from engine.plan.tune import plan_passes, tune
 from simulator.ir.workspace import interpret
-from tests.support.models import normal
+from tests.support.models import assert_close, normal, oracle
 from tests.support.plan import device_program, model_of, plan_steps, run_plan, weight
 from tests.support.programs import steps
 
@@ -36,6 +37,13 @@ def test_random_geometry(seed, panels):
     )
     [step] = plan_steps(*case, threads=(1, 2))
     assert step.endswith("Convolution")
+
+
+@pytest.mark.parametrize("group", [1, 2, 4])
+def test_a_stride_beyond_the_image_gives_one_line(group, panels):
+    x = normal(1, 4, 6, 6)
+    huge, long = (convolution(x, 4, (3, 3), group=group, strides=[n, 1]) for n in (2**63 - 1, 9))
+    assert_close(InferenceSession(huge[0]).run(huge[1])["y"], oracle(*long)["y"])
 
 
 @pytest.mark.parametrize("stride", [1, 2])
