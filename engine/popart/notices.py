@@ -7,9 +7,13 @@ from engine.builder.caller import find_caller
 from engine.errors import InvalidOption
 
 
+def warn(message: str) -> None:
+    warnings.warn(message, stacklevel=1 + find_caller().depth)
+
+
 def ignore(*names: str) -> None:
     if names:
-        warnings.warn(f"ipuserve ignores {', '.join(names)}", stacklevel=1 + find_caller().depth)
+        warn(f"ipuserve ignores {', '.join(names)}")
 
 
 def refuse_training(name: str) -> NoReturn:

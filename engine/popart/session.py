@@ -23,7 +23,7 @@ from engine.popart.loading import (
     with_hints,
     with_static_inputs,
 )
-from engine.popart.notices import ignore, lacking, refuse_training
+from engine.popart.notices import ignore, lacking, refuse_training, warn
 from engine.popart.options import (
     Patterns,
     SessionOptions,
@@ -108,6 +108,8 @@ class InferenceSession:
             message = str(refusal).replace("enforce_memory=false", way_out)
             raise OutOfMemoryException(message) from None
         self._is_prepared = True
+        if self._compiled.options.enforce_memory and not profile_model(self._compiled, {}).fits:
+            warn("the model runs here, but is estimated to overflow an IPU; see getSummaryReport()")
 
     def weightsFromHost(self) -> None:
         """A run always has the latest weights."""
@@ -192,7 +194,8 @@ class InferenceSession:
 
     def getSummaryReport(self, resetProfile: bool = True) -> str:
         profile = profile_model(self._compiled, {})
-        lines = [NOTE, f"One batch: {profile.cycles:,} cycles on {profile.ipus} x {profile.target}"]
+        lines = [NOTE, f"On {profile.ipus} x {profile.target} the verdict is: {profile.verdict}"]
+        lines.append(f"One batch takes {profile.cycles:,} cycles")
         lines += [
             f"IPU {stage.ipu}: {stage.step_count} steps, {stage.cycles:,} cycles, fullest tile "
             f"{stage.peak_tile_bytes:,} of {profile.memory.tile_bytes:,} bytes"

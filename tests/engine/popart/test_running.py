@@ -140,6 +140,16 @@ def test_preparing_refuses_what_does_not_fit_unless_that_is_allowed():
     assert step(session, {x: np.ones(1024, "f4")})[y].min() == 1024
 
 
+def test_preparing_warns_of_an_overflow_that_smaller_plans_would_avoid():
+    builder = popart.Builder()
+    x = builder.addInputTensor("FLOAT", [768, 256])
+    y = builder.aiOnnx.matmul([x, builder.addInitializedInputTensor(np.ones((256, 256), "f4"))])
+    session = session_of(builder, [y], device={"tilesPerIPU": 4})
+    with pytest.warns(match="estimated to overflow"):
+        session.prepareDevice()
+    assert "overflows" in session.getSummaryReport()
+
+
 def test_one_warning_names_every_option_that_is_ignored():
     builder, y = doubling()
     options = popart.SessionOptions()
