@@ -97,11 +97,14 @@ def check(server, name, folder, cases, peer):
             return False
         if text == case["text"]:
             return True
-        starts = (tokenizer.decode(tokens[: at + 1]).rstrip("\ufffd") for at in range(len(tokens)))
-        parted = next((at for at, start in enumerate(starts) if not text.startswith(start)), 0)
-        second, best = np.sort(next(peer.logits(prompt + tokens[:parted])))[-2:]
-        print(f"{name}: an answer parts at token {parted}, where two are {best - second:.3f} apart")
-        return is_rounded and best - second < NEAR_TIE
+        # A character may be several tokens, of which the text does not show the first that differs.
+        starts = [tokenizer.decode(tokens[:count]) for count in range(len(tokens) + 1)]
+        same = max(count for count, start in enumerate(starts) if text.startswith(start))
+        whole = (n for n in range(same + 1, len(starts)) if not starts[n].endswith("\ufffd"))
+        places = range(same, next(whole, same + 1))
+        gap = min(np.ptp(np.sort(next(peer.logits(prompt + tokens[:at])))[-2:]) for at in places)
+        print(f"{name}: an answer parts after {same} tokens, where two logits are {gap:.3f} apart")
+        return is_rounded and gap < NEAR_TIE
 
     with ThreadPoolExecutor(STREAMS) as threads:
         answers = list(threads.map(answer, cases["cases"]))
