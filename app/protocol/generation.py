@@ -14,7 +14,7 @@ from app.pool.messages import Prompt
 from app.protocol.documents import quote
 from engine.text.generation.sampling import Sampling
 
-MAX_PROMPTS = 32
+MAX_PROMPTS, MAX_MESSAGES = 32, 2048
 MAX_STOPS, MAX_STOP_LENGTH = 4, 1024
 
 # What OpenAI and vLLM offer and we do not, with the values that ask for nothing, as null does.
@@ -144,7 +144,7 @@ class CompletionRequest(GenerationRequest):
 
 
 class ChatRequest(GenerationRequest):
-    messages: list[Message] = Field(min_length=1, fail_fast=True)
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
 
     @property
     def prompts(self) -> Sequence[Prompt]:

@@ -226,6 +226,7 @@ def test_a_hang_up_ends_the_work_and_frees_the_cache(server, stream):
         ({"temperature": -1}, "temperature", "greater than or equal to 0"),
         ({"temperature": "NaN"}, "temperature", "finite"),
         ({"top_p": 1.5}, "top_p", "less than or equal to 1"),
+        ({"messages": HELLO * 2049}, "messages", "at most 2048"),
         ({"messages": []}, "messages", "at least 1"),
         ({"messages": [{"role": "tool", "content": ""}]}, "messages", "'assistant'"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "messages", "parts"),
