@@ -39,7 +39,7 @@ class LiveCaches:
     def next_step(self, model: PooledModel, homeless: Sequence[Request]) -> list[Request]:
         """Those that it holds and some that no device does, oldest first, as room allows."""
         held = [request for request in self.of(model) if request in model.queue]
-        candidates = sorted([*held, *homeless[: MOST_SEQUENCES - len(held)]], key=age)
+        candidates = sorted([*held, *homeless[: MOST_SEQUENCES - len(held)]], key=arrival)
         step = [request for request in candidates if self._claim(model, request)]
         return [request for request in step if request.suspect][:1] or step
 
@@ -56,12 +56,12 @@ class LiveCaches:
         wanted = _Cache(model, sequence_of(request).cache_bytes)
         if self._caches.get(request) == wanted:
             return True
-        older = sum(cache.bytes for one, cache in self._caches.items() if age(one) < age(request))
-        if older + wanted.bytes > self._limit_bytes:
+        older = (cache for one, cache in self._caches.items() if arrival(one) < arrival(request))
+        if sum(cache.bytes for cache in older) + wanted.bytes > self._limit_bytes:
             return False
         self._caches[request] = wanted
         while self.bytes > self._limit_bytes:
-            self.release(max(self._caches, key=age))
+            self.release(max(self._caches, key=arrival))
         return True
 
 
@@ -69,6 +69,6 @@ def sequence_of(request: Request) -> Generation:
     return cast(Generation, request.work)
 
 
-def age(request: Request) -> int:
-    """Lower is older."""
+def arrival(request: Request) -> int:
+    """Its place in the order in which sequences began."""
     return sequence_of(request).id

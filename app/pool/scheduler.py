@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, cast
 
 from app.logs import bugs
 from app.pool.batcher import Batch
-from app.pool.caches import age, sequence_of
+from app.pool.caches import arrival, sequence_of
 from app.pool.channel import MAX_JOBS
 from app.pool.device import Job, PoolDevice, log
 from app.pool.errand import AHEAD
@@ -115,7 +115,7 @@ class Scheduler:
     def _send_step(self, model: PooledModel, idle: list[PoolDevice]) -> bool:
         """The model's sequences take one turn together. Each waits for the device that has its
         cache, and meanwhile lets the model's other requests pass."""
-        waiting = sorted(model.queue.sequences(), key=age)
+        waiting = sorted(model.queue.sequences(), key=arrival)
         for request in waiting:
             self.demote(model, request)
         homeless = [one for one in waiting if not any(one in it.caches for it in self.devices)]
