@@ -3,13 +3,15 @@
 import os
 from collections.abc import Callable
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from engine.builder.draft import nested
 from engine.errors import InvalidModel
-from engine.popart.notices import ignore, lacking
+from engine.popart.notices import ignore, lacking, warn
+from simulator.ir.dtypes import Array, DType
 
 ModelOrFile = str | os.PathLike[str] | bytes
 # PopART needs these before it can run a model. We run the model as it is.
@@ -57,16 +59,30 @@ class GraphTransformer:
         return lambda *_, **__: ignore(f"{name}, as it can run the model without")
 
     def _convert(self, old: int, new: int) -> None:
-        dtype = helper.tensor_dtype_to_np_dtype(new)
+        dtype, spoilt = helper.tensor_dtype_to_np_dtype(new), []
         for graph in nested(self._model.graph):
             attributes = [attribute for node in graph.node for attribute in node.attribute]
             for tensor in (*graph.initializer, *(it.t for it in attributes)):
                 if tensor.data_type == old:
-                    values = numpy_helper.to_array(tensor).astype(dtype)
-                    tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
+                    values = numpy_helper.to_array(tensor)
+                    if not _suits(values, dtype):
+                        spoilt.append(tensor.name)
+                    with np.errstate(over="ignore"):
+                        tensor.CopyFrom(numpy_helper.from_array(values.astype(dtype), tensor.name))
             for attribute in attributes:
                 if attribute.name in ("to", "dtype") and attribute.i == old:
                     attribute.i = new
             for info in (*graph.input, *graph.output, *graph.value_info):
                 if info.type.tensor_type.elem_type == old:
                     info.type.tensor_type.elem_type = new
+        if spoilt:
+            warn(
+                f"{len(spoilt)} constants, such as {spoilt[0]!r}, are too large or too small for "
+                f"{dtype}, so the answers may change; precision=fp16 converts a model safely"
+            )
+
+
+def _suits(values: Array, dtype: DType) -> bool:
+    largest = float(abs(values[np.isfinite(values)]).max(initial=0))
+    limits = np.finfo(dtype)
+    return not largest or float(limits.smallest_normal) <= largest <= float(limits.max)

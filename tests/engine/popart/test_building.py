@@ -184,6 +184,14 @@ def test_floats_become_halves():
     assert_close(value_of(halves, y, {x: X.astype("f2")}), (X * X + X).astype("f2"))
 
 
+@pytest.mark.parametrize("scale", [1e-7, -3e38])
+def test_a_constant_that_a_half_cannot_hold_is_named(scale):
+    builder, x = with_input()
+    builder.aiOnnx.mul([x, builder.addInitializedInputTensor(np.float32([scale]), "scale")])
+    with pytest.warns(UserWarning, match="such as 'scale', are too large or too small"):
+        popart.GraphTransformer(builder.getModelProto()).convertFloatsToHalfs()
+
+
 def test_notes_are_saved_under_popart_s_names():
     builder, x = with_input()
     with builder.virtualGraph(1):
