@@ -1,11 +1,15 @@
 ARG BASE_IMAGE=python:3.12-slim
+# With jit, the image has that extra and serves with it.
+ARG KERNELS=numpy
 
 FROM ${BASE_IMAGE} AS build
+ARG KERNELS
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 RUN python3 -m venv /opt/ipuserve
 WORKDIR /source
-COPY requirements/run.txt ./
-RUN /opt/ipuserve/bin/pip install --only-binary :all: -r run.txt
+COPY requirements/run.txt requirements/jit.txt ./
+RUN /opt/ipuserve/bin/pip install --only-binary :all: \
+    -r "$([ "$KERNELS" = jit ] && echo jit || echo run).txt"
 COPY pyproject.toml README.md ./
 COPY simulator simulator
 COPY engine engine
@@ -13,10 +17,12 @@ COPY app app
 RUN /opt/ipuserve/bin/pip install --no-deps . && /opt/ipuserve/bin/pip uninstall --yes pip
 
 FROM ${BASE_IMAGE}
+ARG KERNELS
 RUN useradd --uid 10001 --no-create-home ipuserve && install -d -o ipuserve -g ipuserve /data
 COPY --from=build /opt/ipuserve /opt/ipuserve
 ENV PATH=/opt/ipuserve/bin:/usr/local/bin:/usr/bin:/bin \
     IPUSERVE_HOST=0.0.0.0 \
+    IPUSERVE_KERNELS=${KERNELS} \
     IPUSERVE_PORT=8000
 USER 10001:10001
 # The repository is /data/models. The server creates it, with the example model in it.

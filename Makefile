@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
+WANTS_JIT := $(filter jit --kernels=jit,$(ARGS) $(IPUSERVE_KERNELS))
 
 .PHONY: run test test-models test-browser test-package test-image test-cluster
 .PHONY: benchmark check format
 
-run: .venv/run.stamp
+run: .venv/run.stamp $(if $(WANTS_JIT),.venv/jit.stamp)
 	$(BIN)/ipuserve serve $(ARGS)
 
 test: .venv/dev.stamp
@@ -48,7 +49,11 @@ format: .venv/dev.stamp
 	$(BIN)/pip install --quiet --no-deps --editable .
 	touch $@
 
-.venv/dev.stamp: requirements/dev.txt .venv/run.stamp
+.venv/jit.stamp: requirements/jit.txt .venv/run.stamp
+	$(BIN)/pip install --quiet -r $<
+	touch $@
+
+.venv/dev.stamp: requirements/dev.txt .venv/jit.stamp
 	$(BIN)/pip install --quiet -r $<
 	touch $@
 

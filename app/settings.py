@@ -11,6 +11,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 from app.pool import PoolSettings
 from engine.limits import Limits, over_limit
 from simulator.chip.target import TARGETS
+from simulator.device import Kernels
 
 MIB, GIB = 1 << 20, 1 << 30
 _POOL = PoolSettings()
@@ -35,6 +36,9 @@ class Settings(BaseSettings):
 
     devices: int | None = _positive(None, "Worker processes. Default: one a core, at most four.")
     threads_per_device: int = _positive(_POOL.threads_per_device, "Threads in each worker.")
+    kernels: Kernels = Field(
+        default=_POOL.kernels, description="jit generates faster ones, and needs ipuserve[jit]."
+    )
     target: str = Field(default=_POOL.target, description=f"The chip: {', '.join(TARGETS)}.")
     ipus: int = _positive(_POOL.ipus, "Chips in each device.")
     tiles_per_ipu: int | None = _positive(None, "Tiles of each chip. Default: all.")

@@ -3,7 +3,8 @@
 import threading
 from collections.abc import Callable
 from contextvars import Context
-from typing import Any
+from importlib.util import find_spec
+from typing import Any, Literal, get_args
 
 from simulator.chip.target import find_target
 from simulator.ir.errors import DeviceError
@@ -11,15 +12,31 @@ from simulator.kernels.arena import Arena
 from simulator.kernels.blas import Result, on_one_thread
 from simulator.kernels.team import Team, configure_numpy
 
+Kernels = Literal["numpy", "jit"]
+
+
+def check_kernels(kernels: str) -> None:
+    if kernels not in get_args(Kernels):
+        raise DeviceError(f"kernels is {kernels!r}, but must be 'numpy' or 'jit'")
+    if kernels == "jit" and not find_spec("llvmlite"):
+        raise DeviceError("the jit kernels need llvmlite: pip install 'ipuserve[jit]'")
+
 
 class Device:
     """One or more IPUs of a kind, and the host threads and memory that stand in for them."""
 
     def __init__(
-        self, target: str = "mk2", ipus: int = 1, tiles_per_ipu: int | None = None, threads: int = 1
+        self,
+        target: str = "mk2",
+        ipus: int = 1,
+        tiles_per_ipu: int | None = None,
+        threads: int = 1,
+        kernels: Kernels = "numpy",
     ) -> None:
         if threads < 1:
             raise DeviceError(f"threads is {threads}, but must be 1 or more")
+        check_kernels(kernels)
+        self.kernels = kernels
         self.target = find_target(target, ipus, tiles_per_ipu)
         self.threads = threads
         self.team = Team(threads)

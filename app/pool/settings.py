@@ -10,6 +10,7 @@ from engine.limits import Limits
 from engine.options import CompileOptions
 from engine.text.description import TextOptions
 from simulator.chip.target import find_target
+from simulator.device import Kernels, check_kernels
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +19,7 @@ class PoolSettings:
 
     devices: int | None = None  # None: one for each usable core, and at most four
     threads_per_device: int = 1
+    kernels: Kernels = "numpy"
     target: str = "mk2"
     ipus: int = 1
     tiles_per_ipu: int | None = None
@@ -31,6 +33,7 @@ class PoolSettings:
 
     def __post_init__(self) -> None:
         find_target(self.target, self.ipus, self.tiles_per_ipu)
+        check_kernels(self.kernels)
 
     @property
     def device_count(self) -> int:

@@ -239,7 +239,9 @@ class Workbench:
         if what_if.get("target", settings.target) == settings.target:  # another chip comes whole
             chosen["tiles_per_ipu"] = settings.tiles_per_ipu
         try:
-            return Device(**chosen | what_if, threads=settings.threads_per_device)
+            return Device(
+                **chosen | what_if, threads=settings.threads_per_device, kernels=settings.kernels
+            )
         except DeviceError as error:
             raise InvalidOption(str(error)) from error
 

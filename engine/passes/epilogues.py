@@ -25,13 +25,13 @@ def _fuse(node: Node, sweep: Sweep) -> list[Node] | None:
             and node.inputs.count(value) == 1
         ):
             others = node.inputs[:at] + node.inputs[at + 1 :]
-            epilogue = _operand_first(node.primitive, at, len(node.inputs))
+            epilogue = operand_first(node.primitive, at, len(node.inputs))
             fused = WithEpilogue(product.primitive, epilogue)
             return [replacing([product, node], fused, *product.inputs, *others)]
     return None
 
 
 @lru_cache(maxsize=2048)
-def _operand_first(codelet: Map, moved: int, count: int) -> Map:
+def operand_first(codelet: Map, moved: int, count: int) -> Map:
     numbers = [*range(2, moved + 2), 1, *range(moved + 2, count + 1)]
     return Map(substitute(codelet.trees, [Placeholder(number) for number in numbers]))

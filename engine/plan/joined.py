@@ -12,6 +12,7 @@ product, sets aside the little that it still needs, such as a residual, and give
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from itertools import accumulate, count, pairwise
+from math import prod
 
 from engine.plan.bound import BoundProgram, KernelFault, Meeting
 from engine.plan.meetings import row_count
@@ -44,7 +45,7 @@ class _Product:
         *operands, self.result = (
             value.constant.array
             if value.constant
-            else space.scratch((rows, value.shape[-1]), value.dtype)
+            else space.scratch((rows, prod(value.shape[-1:])), value.dtype)
             for value in node.inputs + node.outputs
         )
         self.operands = operands
@@ -67,10 +68,10 @@ class _Run:
     def go_to(self, meeting: Meeting, product: _Product, share: slice) -> None:
         if not self._take_steps(meeting.step):
             return
-        for value, stack in zip(meeting.node.inputs, product.operands, strict=True):
-            if not value.constant:
-                stack[share].reshape(value.shape)[...] = self._arrays[value]
         result = self._arrays[meeting.node.outputs[0]]
+        for value, stack in zip(meeting.node.inputs, product.operands, strict=True):
+            if not value.constant:  # one that has no rows, such as a scale, is repeated for each
+                stack[share].reshape(*result.shape[:-1], -1)[...] = self._arrays[value]
         self._set_aside = [(memory, memory.copy()) for memory in meeting.live]
         self._set_aside.append((result, product.result[share].reshape(result.shape)))
         self._step = meeting.step + 1

@@ -4,20 +4,17 @@ from math import prod
 
 from simulator.ir.program import Node, Program
 from simulator.ir.work import Contraction
-from simulator.primitives.contraction import MatMul
-from simulator.primitives.prepared import PanelMatMul
 
 LARGE_WEIGHT_BYTES = 64 << 10  # a smaller one stays in the cache from one run to the next
 
 
 def is_joinable(node: Node) -> bool:
-    if not isinstance(node.primitive, MatMul | PanelMatMul):
+    if not node.primitive.joins_rows(node):
         return False
     x, weight = node.inputs[:2]
     return (
         weight.constant is not None
         and weight.nbytes >= LARGE_WEIGHT_BYTES
-        and (weight.ndim == 2 or isinstance(node.primitive, PanelMatMul))
         and x.constant is None
         and node.outputs[0].size > 0
     )

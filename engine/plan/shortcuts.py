@@ -1,13 +1,13 @@
 """Cheaper spellings for parts of a codelet."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from itertools import permutations
 
 from engine.passes.rewrite import Sweep, rewrite
-from engine.plan.gelu import gelu
+from engine.plan.gelu import gelu as numpy_gelu
 from engine.plan.patterns import number_in, operands_of
 from simulator.expr import operations as ops
 from simulator.expr.tree import Apply, Expr, rebuild
@@ -16,38 +16,42 @@ from simulator.ir.dtypes import FLOAT32, DType
 from simulator.ir.program import Node, Program
 from simulator.primitives.map import Map
 
+Spelling = Callable[[Expr], Expr]
 
-def take_shortcuts(program: Program) -> Program:
+
+def take_shortcuts(program: Program, gelu: Spelling = numpy_gelu) -> Program:
     def shorten(node: Node, _: Sweep) -> list[Node] | None:
         assert isinstance(node.primitive, Map)
-        shorter = _shortened(node.primitive, tuple([value.dtype for value in node.inputs]))
+        shorter = _shortened(node.primitive, tuple([value.dtype for value in node.inputs]), gelu)
         return None if shorter == node.primitive else [replace(node, primitive=shorter)]
 
     return rewrite(program, {Map: shorten})
 
 
 @lru_cache(maxsize=2048)
-def _shortened(codelet: Map, inputs: tuple[DType, ...]) -> Map:
+def _shortened(codelet: Map, inputs: tuple[DType, ...], gelu: Spelling) -> Map:
     types = infer_types(codelet.trees, inputs)
 
     def shorten(tree: Expr, operands: Sequence[Expr]) -> Expr | None:
         if not isinstance(tree, Apply) or types[tree] != FLOAT32:
             return None
         tree = Apply(tree.operation, *operands)
-        shorter = (rule(tree) for rule in (_gelu, _softmax, _guarded_softmax, _squares))
+        if (x := _gelu_operand(tree)) is not None:
+            return gelu(x)
+        shorter = (rule(tree) for rule in (_softmax, _guarded_softmax, _squares))
         return next((found for found in shorter if found is not None), None)
 
     return Map(rebuild(codelet.trees, shorten))
 
 
-def _gelu(tree: Expr) -> Expr | None:
-    """The product of x, 0.5 and 1 + erf(x / √2), in any order."""
+def _gelu_operand(tree: Expr) -> Expr | None:
+    """x, if it is the product of x, 0.5 and 1 + erf(x / √2), in any order."""
     if operands := operands_of(tree, "gelu_erf"):
-        return gelu(operands[0])
+        return operands[0]
     for inner, outer in _either_way(tree, "multiply"):
         for step, x, half in permutations((*operands_of(inner, "multiply"), outer), 3):
             if number_in(half) == 0.5 and _is_twice_normal_cdf(step, x):
-                return gelu(x)
+                return x
     return None
 
 

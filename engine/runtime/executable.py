@@ -1,6 +1,6 @@
 """One segment of a model, compiled for one set of shapes."""
 
-from collections.abc import Mapping, MutableSet
+from collections.abc import Mapping, MutableSet, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -10,6 +10,7 @@ from engine.compiler import compile_program
 from engine.frontend.model import Symbol
 from engine.frontend.segment import Form, Place, Segment
 from engine.options import CompileOptions
+from engine.passes.pipeline import Pass
 from engine.passes.rewrite import drop_dead_code
 from engine.plan.plan import Plan
 from engine.plan.tune import plan_passes
@@ -63,7 +64,7 @@ class Executable:
             for at, name in enumerate(self.output_names)
             if shared and name in shared
         }
-        self.plan = Plan(program, device, plan_passes(optimize=options.optimize), outputs_over)
+        self.plan = Plan(program, device, passes_for(device, options), outputs_over)
 
     @property
     def joinable_rows(self) -> float:
@@ -91,6 +92,14 @@ class Executable:
         for constant in added:
             known.add(constant)
         return EMPTY_BYTES + BYTES_PER_NODE * sum(len(body.nodes) for body in bodies) + added_bytes
+
+
+def passes_for(device: Device, options: CompileOptions) -> Sequence[Pass]:
+    if device.kernels == "numpy":
+        return plan_passes(optimize=options.optimize)
+    from engine.jit.passes import jit_passes  # only now, because it needs an extra
+
+    return jit_passes(optimize=options.optimize)
 
 
 def arrays_of(state: Mapping[Symbol, Data]) -> list[Array]:

@@ -132,7 +132,7 @@ class _Writer:
         dtype = self.types[tree]
         if isinstance(tree, Placeholder):
             name = f"x{tree.index - 1}"
-        elif _is_constant(tree):
+        elif is_constant(tree):
             return
         elif isinstance(tree, Apply):
             common = working_type(operand_type(tree, self.types))
@@ -152,8 +152,8 @@ class _Writer:
 
     def _read(self, tree: Expr, dtype: DType, spread_like: Expr | None = None) -> str:
         """The name of an array that holds `tree` as `dtype`."""
-        if _is_constant(tree):
-            value = _constant_array(tree, dtype)
+        if is_constant(tree):
+            value = constant_array(tree, dtype)
             name = f"c{len(self.namespace) + len(self.results)}"
             if spread_like is None:
                 self.namespace[name] = value
@@ -212,11 +212,11 @@ def _convert(x: Array, out: Array) -> None:
     out[...] = x
 
 
-def _is_constant(tree: Expr) -> bool:
+def is_constant(tree: Expr) -> bool:
     return isinstance(tree.operands[0] if isinstance(tree, Cast) else tree, Const)
 
 
-def _constant_array(tree: Expr, dtype: DType) -> Array:
+def constant_array(tree: Expr, dtype: DType) -> Array:
     with np.errstate(all="ignore"):
         if not isinstance(tree, Const):
             assert isinstance(tree, Cast) and isinstance(tree.operands[0], Const)

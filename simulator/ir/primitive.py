@@ -66,6 +66,11 @@ class Primitive(ABC):
         """Pairs of an input and an output that its kernel allows to be one array."""
         return ()
 
+    def joins_rows(self, node: Node) -> bool:
+        """Whether it is a product by its second input, which could as well take the rows of
+        several runs, stacked into matrices."""
+        return False
+
     def bind(self, inputs: Sequence[Array], outputs: Sequence[Array], space: Workspace) -> Kernel:
         """A kernel for arrays with the shapes and strides of these, which it must not keep."""
         count = len(inputs)

@@ -39,6 +39,9 @@ class MatMul(TunedPrimitive):
     def bind(self, inputs: Sequence[Array], outputs: Sequence[Array], space: Workspace) -> Kernel:
         return in_blas_type(bind_matmul, [*inputs, *outputs], space)
 
+    def joins_rows(self, node: Node) -> bool:
+        return node.inputs[1].ndim == 2
+
     def work(self, node: Node) -> list[Work]:
         a, b = node.inputs[:2]
         groups = prod(b.shape[:-2])

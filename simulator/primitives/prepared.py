@@ -48,6 +48,9 @@ class PanelMatMul(PlanOnly, TunedPrimitive):
         a, panels = inputs
         return [TensorType((*a.shape[:-1], panels.shape[0] * panels.shape[2]), a.dtype)]
 
+    def joins_rows(self, node: Node) -> bool:
+        return True
+
     def bind(self, inputs: Sequence[Array], outputs: Sequence[Array], space: Workspace) -> Kernel:
         [a, panels], [out] = inputs, outputs
         if a.flags.c_contiguous:

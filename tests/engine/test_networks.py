@@ -5,6 +5,8 @@ from tests.support.compiled import compiled
 from tests.support.models import assert_agrees, normal
 from tests.support.networks import cnn, tokens, transformer
 
+pytestmark = pytest.mark.usefixtures("each_kind_of_kernel")
+
 
 @pytest.mark.parametrize("lengths", [(1,), (8,), (19, 12, 5), (40, 0)])
 def test_a_transformer_at_any_batch_and_length(lengths):

@@ -9,6 +9,8 @@ from engine import InferenceSession
 from engine.errors import InvalidInput
 from tests.support.models import assert_agrees, normal, parse
 
+pytestmark = pytest.mark.usefixtures("each_kind_of_kernel")
+
 
 def run(model, **inputs):
     return InferenceSession(model).run(inputs)

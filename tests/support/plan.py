@@ -6,6 +6,7 @@ from engine import CompileOptions, InferenceSession
 from engine.passes.pipeline import PASSES, run_passes
 from engine.plan.plan import Plan
 from engine.plan.tune import tune
+from engine.runtime.executable import passes_for
 from simulator import Device
 from simulator.ir.verify import verify
 from simulator.ir.workspace import interpret
@@ -31,7 +32,7 @@ def device_program(model):
 def run_plan(program, inputs, threads=1):
     """The second of two runs, with the arena full of NaN between: scratch must keep nothing."""
     device = Device(threads=threads)
-    plan = Plan(program, device)
+    plan = Plan(program, device, passes_for(device, CompileOptions()))
     device.in_turn(plan.run, inputs)
     device.arena.memory[: 8 << 20] = 0xFF
     return device.in_turn(plan.run, inputs)

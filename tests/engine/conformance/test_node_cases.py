@@ -57,6 +57,7 @@ def check(case, *, runs=1, atol=None):
             Runner.assert_similar_outputs(*pair, case.rtol, atol or case.atol)
 
 
+@pytest.mark.usefixtures("each_kind_of_kernel")
 def test_every_case_passes_but_the_known_failures(cases):
     failures = {}
     for name in sorted(cases.keys() - KNOWN.keys()):

@@ -118,6 +118,7 @@ def evaluate(program, x, rng=None):
     return arrays[program.outputs[0]]
 
 
+@pytest.mark.usefixtures("each_kind_of_kernel")
 @pytest.mark.parametrize("data", DATA)
 @pytest.mark.parametrize("name", MODELS)
 def test_every_element_is_within_its_own_allowance(name, data):

@@ -108,6 +108,7 @@ def convolved(x, w):
     return run_plan(program, [x])[0], node.primitive.name, interpret(program, [x])[0]
 
 
+@pytest.mark.usefixtures("numpy_kernels")
 def test_winograd_is_really_used_on_an_even_image():
     y, _, direct = convolved(np.maximum(normal(2, 32, 18, 18), 0), weight(32, 32, 3, 3))
     assert (y != direct).mean() > 0.5

@@ -64,6 +64,7 @@ def test_a_tied_weight_is_not_copied(tokens):
     assert np.shares_memory(first, second)
 
 
+@pytest.mark.usefixtures("numpy_kernels")
 def test_shapes_share_their_panels():
     text = "(float[N, 128] x) => (float[N, 64] y) { y = MatMul(x, w) }"
     model = compiled(parse(text, w=weight(128, 64)))

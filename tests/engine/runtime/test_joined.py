@@ -15,6 +15,8 @@ from tests.support.compiled import compiled
 from tests.support.models import assert_close, normal, oracle, parse
 from tests.support.networks import cnn, quantised_layers, tokens, transformer
 
+pytestmark = pytest.mark.usefixtures("each_kind_of_kernel")
+
 
 @pytest.fixture
 def products(monkeypatch):

@@ -11,6 +11,8 @@ from tests.support.models import assert_agrees, assert_close, normal, oracle, pa
 from tests.support.mutations import assert_only_refuses
 from tests.support.operators import one_node, run_node
 
+pytestmark = pytest.mark.usefixtures("each_kind_of_kernel")
+
 X, W, BIAS = normal(2, 3, 8), normal(8, 24) / 3, normal(24)
 GARBAGE = [np.nan, np.inf, -1e30]
 TABLES = dict(zip(("cos", "sin"), normal(2, 9, 8), strict=True))

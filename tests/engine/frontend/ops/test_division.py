@@ -9,6 +9,8 @@ from tests.support.operators import ints, run_node
 from tests.support.plan import device_program, model_of
 from tests.support.programs import steps
 
+pytestmark = pytest.mark.usefixtures("each_kind_of_kernel")
+
 DIVISIONS = ["Div", "Mod", "Mod<fmod = 1>"]
 
 

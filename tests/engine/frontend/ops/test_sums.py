@@ -11,6 +11,8 @@ from tests.support.models import normal
 from tests.support.operators import ints, run_node
 from tests.support.plan import answers, model_of
 
+pytestmark = pytest.mark.usefixtures("each_kind_of_kernel")
+
 FLOATS = {"float16": np.float16, "float": np.float32, "double": np.float64}
 LONG = 200_000
 

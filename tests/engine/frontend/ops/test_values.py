@@ -8,6 +8,8 @@ from onnx import TensorProto, helper, numpy_helper
 
 from tests.support.operators import ints, run_node
 
+pytestmark = pytest.mark.usefixtures("each_kind_of_kernel")
+
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 @pytest.mark.parametrize(

@@ -1,0 +1,65 @@
+"""The plan's passes, with generated kernels wherever they cover a step."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache, partial
+
+from engine.jit.attention import StackedMatMul, TiledAttention
+from engine.jit.codelet import VectorCodelet
+from engine.jit.epilogues import attach_epilogues
+from engine.jit.formula import is_covered
+from engine.jit.processor import Processor, host_processor
+from engine.jit.quantised import tile_quantised_products
+from engine.jit.weights import tile_float_products
+from engine.passes.pipeline import Pass
+from engine.passes.rewrite import Sweep, rewrite
+from engine.plan.integers import widen_integers
+from engine.plan.projections import merge_projections
+from engine.plan.shortcuts import take_shortcuts
+from engine.plan.tune import plan_passes
+from engine.plan.weights import fold_weights, lay_out_weights, use_winograd
+from simulator.expr import operations as ops
+from simulator.ir.dtypes import FLOAT32
+from simulator.ir.program import Node, Program, Value
+from simulator.primitives.attention import Attention
+from simulator.primitives.contraction import MatMul
+from simulator.primitives.map import Map
+
+
+@cache
+def jit_passes(processor: Processor | None = None, *, optimize: bool) -> Sequence[Pass]:
+    """numpy's passes, with some in the place of others. What they leave goes numpy's way."""
+    on = partial(partial, processor=processor or host_processor())
+    instead: dict[Pass, list[Pass]] = {
+        fold_weights: [],  # until later: merging would hide how a weight was quantised
+        merge_projections: [merge_projections, fold_weights],
+        use_winograd: [],
+        widen_integers: [on(tile_quantised_products), widen_integers, on(tile_float_products)],
+        take_shortcuts: [partial(take_shortcuts, gelu=ops.gelu_erf)],
+        lay_out_weights: [attach_epilogues, on(generate_the_rest), lay_out_weights],
+    }
+    return [
+        step for plain in plan_passes(optimize=optimize) for step in instead.get(plain, [plain])
+    ]
+
+
+def generate_the_rest(program: Program, processor: Processor) -> Program:
+    def covers(codelet: Map, inputs: Sequence[Value]) -> bool:
+        return is_covered(codelet.trees, tuple([x.dtype for x in inputs]), processor)
+
+    def generate(node: Node, _: Sweep) -> list[Node] | None:
+        inputs = node.inputs
+        if not all(value.size for value in inputs):
+            return None
+        match node.primitive:
+            case Map() as codelet if covers(codelet, inputs):
+                return [replace(node, primitive=VectorCodelet(processor, codelet))]
+            case Attention(codelet, at) as attention if covers(
+                codelet, [*inputs[3 : 3 + at], inputs[0], *inputs[3 + at :]]
+            ):
+                return [replace(node, primitive=TiledAttention(processor, attention))]
+            case MatMul() if inputs[1].dtype == FLOAT32 and inputs[1].ndim > 2:
+                return [replace(node, primitive=StackedMatMul(processor))]
+        return None
+
+    return rewrite(program, dict.fromkeys((Map, Attention, MatMul), generate))

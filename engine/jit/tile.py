@@ -1,0 +1,137 @@
+"""The innermost loop of every product: a few rows by one panel, with the sums in registers.
+
+A row is read as *runs* of elements that lie together. A matrix has one; a convolution has one for
+each tap of its window, so no patch is ever gathered. A row's entry has a bit for each tap, along
+each axis, that falls outside the image. Where a run has that bit too, the row reads padding.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import NamedTuple
+
+from engine.jit.builder import CACHE_LINE, WORD, Code, Variable
+from engine.jit.calls import Table
+from engine.jit.formats import Format
+from engine.jit.processor import Function, Processor
+from engine.jit.register import Register
+from simulator.ir.dtypes import FLOAT32, DType
+
+LANE_BYTES = 4
+MOST_ROWS = 8  # each takes an integer register
+ROW_BYTES = 2 * WORD  # its address, and its bits
+RUN_BYTES = 3 * WORD  # its offset from the row's address, its bits, and its length in bytes
+FULL_PACE = 256
+
+Term = Callable[[Register, Register, Register], Register]  # from x, w and a total, the new total
+
+
+class Tiling(NamedTuple):
+    processor: Processor
+    format: Format
+    vectors: int
+
+    @classmethod
+    def for_columns(cls, processor: Processor, format: Format, columns: int) -> "Tiling":
+        """A wide panel needs fewer loads for each product, but may be more padding."""
+
+        def cost(tiling: Tiling) -> float:
+            return (columns + -columns % tiling.width) * (1 + 0.2 / tiling.vectors**2)
+
+        widest = processor.registers // 8
+        return min((cls(processor, format, n) for n in range(1, widest + 1)), key=cost)
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.processor.lanes
+
+    @property
+    def height(self) -> int:
+        """The sums take three quarters of the registers."""
+        return min(MOST_ROWS, self.processor.registers * 3 // 4 // self.vectors)
+
+
+@cache
+def tiles(tiling: Tiling) -> Table:
+    """A function for each height, from 1 up."""
+    return Table(Tile(tiling, height).write() for height in range(1, tiling.height + 1))
+
+
+class Tile:
+    """While it reads its weights it fetches some of the next ones, at `pace` / `FULL_PACE` of the
+    speed. So the tiles of a panel share the wait for memory, and hide it behind their arithmetic.
+    """
+
+    def __init__(self, tiling: Tiling, height: int) -> None:
+        self.code = Code(tiling.processor, 11)
+        self.vectors, self._lanes = tiling.vectors, tiling.processor.lanes
+        self._format, self._height = tiling.format, height
+        weights, ahead, self._pace = self.code.parameters[:3]
+        self._weights, self._ahead = self.code.variable(weights), self.code.variable(ahead)
+        self._sums = self._empty_sums()
+        self._rows: list[Register] = []  # where each stands in this step
+
+    def write(self) -> Function:
+        code, format = self.code, self._format
+        x, rows, runs, runs_end, padding, column, out, slab = code.parameters[3:]
+        x += column * LANE_BYTES if format.is_depthwise else 0
+        for run in code.range(runs, runs_end, RUN_BYTES):
+            offset, taps, length = code.words(run, 3)
+            starts = []
+            for row in range(self._height):
+                address, taps_outside = code.words(rows + row * ROW_BYTES, 2)
+                starts.append((taps & taps_outside).equals(0).where(x + offset + address, padding))
+            step = format.step * format.row_type.itemsize
+            for at in [0] if format.is_depthwise else code.range(0, length, step):
+                self._rows = [start + at for start in starts]
+                format.take_step(self)
+        sums = [total for row in self._sums for total in row]
+        places = [out + at * self._lanes * LANE_BYTES for at in range(len(sums))]
+        with code.when(slab > 0):
+            for total, place in zip(sums, places, strict=True):
+                earlier = code.load(place, format.sum_type, self._lanes)
+                total.value = format.combine(total.value, earlier)
+        for total, place in zip(sums, places, strict=True):
+            code.store(place, total.value)
+        return code.compile()
+
+    def next_weights(self, dtype: DType, per_lane: int = 1) -> list[Register]:
+        code, lanes = self.code, self._lanes * per_lane
+        size, first, ahead = lanes * dtype.itemsize, self._weights.value, self._ahead.value
+        for line in range(0, self.vectors * size, CACHE_LINE):
+            code.prefetch(ahead + line)
+        self._weights.value = first + self.vectors * size
+        self._ahead.value = ahead + self._pace * (self.vectors * size) // FULL_PACE
+        return [code.load(first + at * size, dtype, lanes) for at in range(self.vectors)]
+
+    def accumulate(self, term: Term, weights: list[Register], lane: Register | None = None) -> None:
+        """Each row gives 32 bits, its first or those of `lane`, to every column."""
+        for row, sums in zip(self._rows, self._sums, strict=True):
+            address = row + lane * LANE_BYTES if lane else row
+            x = self.code.load(address, self._format.sum_type).spread(self._lanes)
+            for w, total in zip(weights, sums, strict=True):
+                total.value = term(x, w, total.value)
+
+    def accumulate_channels(self, term: Callable[[Register, int, Register], Register]) -> None:
+        """Each row gives each vector of columns its own vector of channels."""
+        for row, sums in zip(self._rows, self._sums, strict=True):
+            for at, total in enumerate(sums):
+                x = self.code.load(row + at * self._lanes * LANE_BYTES, FLOAT32, self._lanes)
+                total.value = term(x, at, total.value)
+
+    @contextmanager
+    def scaling_sums(self) -> Iterator[None]:
+        """What is accumulated within is multiplied by the weights that follow it."""
+        outer, self._sums = self._sums, self._empty_sums()
+        yield
+        scales = self.next_weights(FLOAT32)
+        for totals, parts in zip(outer, self._sums, strict=True):
+            for total, part, scale in zip(totals, parts, scales, strict=True):
+                total.value = part.value.multiply_add(scale, total.value)
+        self._sums = outer
+
+    def _empty_sums(self) -> list[list[Variable]]:
+        empty = self.code.constant(self._format.empty_sum, self._format.sum_type, self._lanes)
+        return [
+            [self.code.variable(empty) for _ in range(self.vectors)] for _ in range(self._height)
+        ]
