@@ -8,7 +8,7 @@ EngineError
 │   ├── InvalidInput
 │   ├── LimitExceeded
 │   └── DoesNotFit
-├── Unavailable              the pool could not serve it
+├── Unavailable              the pool or the machine could not serve it
 │   ├── Overloaded
 │   ├── TimedOut
 │   └── DeviceLost
@@ -16,6 +16,8 @@ EngineError
 
 Each takes its message and nothing else, so that it crosses from a worker process unchanged.
 """
+
+import errno
 
 
 class EngineError(Exception):
@@ -71,3 +73,10 @@ class InternalError(EngineError):
 
     def __str__(self) -> str:
         return "internal error; the server's log has the details"
+
+
+def unreadable(subject: str, fault: OSError) -> EngineError:
+    """A file that is absent, misplaced or locked is the model's fault; the rest, the machine's."""
+    of_file = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG)
+    kind = InvalidModel if fault.errno in (*of_file, errno.EACCES, errno.EPERM) else Unavailable
+    return kind(f"{subject} cannot be read: {fault.strerror}")

@@ -108,7 +108,7 @@ class PoolDevice:
     def load(self, model: PooledModel) -> None:
         self.residents[model] = None
         self.evict()
-        self.send(Job(model, Load(model.id, model.spec, model.file_stamp)))
+        self.send(Job(model, Load(model.id, model.spec, model.files)))
 
     def drop(self, model: PooledModel) -> None:
         del self.residents[model]

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from app.pool.fingerprint import Fingerprint
 from app.pool.settings import ModelSpec
 from engine.batching.execution import Call, Execution
 from engine.batching.ruling import Ruling
@@ -30,16 +31,24 @@ class Description:
     weight_bytes: int
     batching: Ruling
     text: TextDescription
-    file_stamp: tuple[int, int]  # size and time of modification
+    files: Fingerprint
+    modified: int  # when its file was written, in seconds since the epoch
 
 
 @dataclass(frozen=True)
 class Load:
-    """Answered with a `Description`. A file whose stamp is not the given one is refused."""
+    """Answered with a `Description`. `files` are those of its first load, if that is past."""
 
     model: int
     spec: ModelSpec
-    file_stamp: tuple[int, int] | None
+    files: Fingerprint | None
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Does nothing, and so fails only if the model cannot serve."""
+
+    model: int
 
 
 @dataclass(frozen=True)
@@ -117,7 +126,7 @@ class Inferred(NamedTuple):
     rulings: Sequence[Ruling] = ()  # for each group
 
 
-Task = Load | Drop | Inspect | Tokenize | ReadPrompts | Step | Forget | Infer
+Task = Load | Probe | Drop | Inspect | Tokenize | ReadPrompts | Step | Forget | Infer
 
 
 class Answer(NamedTuple):

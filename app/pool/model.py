@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from app.pool.batcher import Batcher
+from app.pool.fingerprint import Fingerprint
 from app.pool.messages import Description
 from app.pool.queue import RequestQueue
 from app.pool.settings import ModelSpec
@@ -41,7 +42,8 @@ class PooledModel:
         self.merges = False
         self.has_samples = False
         self.weight_bytes = 0
-        self.file_stamp: tuple[int, int] | None = None
+        self.files: Fingerprint | None = None  # once it has been loaded
+        self.fault = ""  # why the last try to load it again failed
         self.load_seconds = 0.0
         self.can_spread = True  # false once a second device has failed to load it
         self.batcher = Batcher(self.queue, spec.scheduling, max_batch)
@@ -55,21 +57,23 @@ class PooledModel:
 
     def move(self, folder: Path) -> None:
         """Follow the files to the folder of their version."""
-        path = folder / self.spec.path.relative_to(self.spec.folder or self.spec.path.parent)
-        self.spec = replace(self.spec, path=path, folder=folder, version=folder.name)
+        self.spec = replace(self.spec.moved_to(folder), version=folder.name)
 
     def describe(self, description: Description) -> None:
+        is_known, self.files, self.fault = self.files, description.files, ""
+        if is_known:
+            return
         self.signature = description.signature
         self.weight_bytes = description.weight_bytes
-        self.file_stamp = description.file_stamp
-        self.text, self.modified = description.text, self.file_stamp[1] // 10**9
+        self.text, self.modified = description.text, description.modified
         scheduling = self.spec.scheduling
         self.has_samples = (
             self.spec.dataflow is None
             and scheduling.max_batch_size != 0
             and self.signature.is_batched
         )
-        by_proof = scheduling.max_batch_size is None and description.batching.proved is not False
+        is_left_to_us = scheduling.max_batch_size is None or scheduling.is_completed
+        by_proof = is_left_to_us and description.batching.proved is not False
         self.merges = (
             self.has_samples and self.batcher.max_samples > 1 and (scheduling.insists or by_proof)
         )

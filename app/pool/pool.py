@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from app.pool.errand import Errand
-from app.pool.messages import Inspect
+from app.pool.messages import Inspect, Probe
 from app.pool.model import PooledModel
 from app.pool.queue import Request
 from app.pool.scheduler import Reply, Scheduler
@@ -71,6 +71,15 @@ class Pool:
                 raise InvalidModel(f"{model} could not be loaded: {error}") from error
             raise
         return model
+
+    async def check(self, model: PooledModel) -> None:
+        """Raise what a request would meet, if the model can no longer be loaded."""
+
+        def is_untouched() -> bool:
+            return model.files is not None and model.files.is_untouched(model.spec.located().root)
+
+        if (model.fault or not await asyncio.to_thread(is_untouched)) and model.is_open:
+            await self._accept(model, self._request(Probe(model.id)))
 
     async def unload(self, model: PooledModel) -> None:
         """Accepted requests finish first. After this the model's files may go."""
@@ -168,7 +177,7 @@ class Pool:
     def devices(self) -> list[DeviceStatus]:
         return [device.status() for device in self._scheduler.devices]
 
-    def _request(self, work: Call | Inspect | None) -> Request:
+    def _request(self, work: Call | Inspect | Probe | None) -> Request:
         return Request(work, self._loop.create_future(), time.monotonic_ns())
 
     def _accept(self, model: PooledModel, request: Request) -> asyncio.Future[Any]:

@@ -8,10 +8,10 @@ from itertools import chain, islice
 from typing import Any
 
 from app.pool.generation import Generation
-from app.pool.messages import Inspect, ReadPrompts, Tokenize
+from app.pool.messages import Inspect, Probe, ReadPrompts, Tokenize
 from engine.batching.execution import Call
 
-Work = Call | Inspect | Tokenize | ReadPrompts | Generation
+Work = Call | Inspect | Probe | Tokenize | ReadPrompts | Generation
 
 
 @dataclass(slots=True, eq=False)

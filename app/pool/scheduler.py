@@ -17,6 +17,7 @@ from app.pool.caches import arrival, sequence_of
 from app.pool.channel import MAX_JOBS
 from app.pool.device import Job, PoolDevice, log
 from app.pool.errand import AHEAD
+from app.pool.fingerprint import Outdated
 from app.pool.generation import Generation
 from app.pool.messages import Description, Infer, Inferred, Load, Step
 from app.pool.model import PooledModel
@@ -24,7 +25,7 @@ from app.pool.queue import Request
 from app.pool.settings import PoolSettings
 from app.pool.stats import FailureReason, Times
 from engine.batching.execution import Call, Execution, Tensors
-from engine.errors import DeviceLost, EngineError, InternalError, Refusal, TimedOut
+from engine.errors import DeviceLost, EngineError, InternalError, Refusal, TimedOut, Unavailable
 from engine.text.generation.decoder import Piece
 
 SHORT_JOB_SECONDS = 0.025  # another job may be sent behind one that is expected to be this short
@@ -226,12 +227,15 @@ class Scheduler:
             self._deliver(job, value)
         elif isinstance(value, Description):
             job.model.load_seconds = _age_seconds(job)
-            if job.model.file_stamp is None:
-                job.model.describe(value)
+            job.model.describe(value)
             device.evict()  # a new model's size was not known before
         elif isinstance(job.task, Load):
             device.residents.pop(job.model, None)
             self._load_failed(job.model, value)
+        elif isinstance(value, Outdated):
+            if job.model in device.residents:
+                device.drop(job.model)
+            self._requeue(job.model, job.requests)
         elif isinstance(value, EngineError):
             self._fail_all(job.model, job.requests, value)
         elif isinstance(job.task, Step):
@@ -269,8 +273,14 @@ class Scheduler:
             if isinstance(error, InternalError):
                 bugs.report(error, **model.labels)
             log.warning("no further device can load", extra={**model.labels, "reason": str(error)})
-        else:
-            self._fail_all(model, list(model.queue), error)
+            return
+        if model.files and not isinstance(
+            error, InternalError
+        ):  # it has served, so no caller erred
+            model.fault = f"{model} can no longer be loaded: {error}; mend that, or load it anew"
+            log.error("could not load", extra={**model.labels, "reason": str(error)})
+            error = Unavailable(model.fault)
+        self._fail_all(model, list(model.queue), error)
 
     def _is_resident(self, model: PooledModel) -> bool:
         return any(model in device.residents for device in self.devices)

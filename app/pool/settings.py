@@ -1,7 +1,8 @@
 """What the pool is told: about itself, and about each model. Times are in seconds."""
 
+import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from app.pool import system
@@ -74,6 +75,7 @@ class Scheduling:
 
     max_batch_size: int | None = None
     dynamic_batching: bool = False
+    is_completed: bool = False  # Triton would add `dynamic_batching`; here that needs the proof
     max_queue_delay: float = 0.0
     preferred_batch_sizes: tuple[int, ...] = ()
     priority_levels: int = 0
@@ -95,7 +97,22 @@ class ModelSpec:
     version: str
     path: Path
     folder: Path | None = None  # of the version, which may hold a tokenizer
+    held_at: Path | None = None  # leads to `root` even after that has been moved or deleted
+    may_link: bool = False  # whether its external data may be a link to anywhere
     text: TextOptions = field(default_factory=TextOptions)
     options: CompileOptions = field(default_factory=CompileOptions)
     dataflow: DataFlow | None = None
     scheduling: Scheduling = field(default_factory=Scheduling)
+
+    @property
+    def root(self) -> Path:
+        return self.folder or self.path.parent
+
+    def moved_to(self, root: Path) -> "ModelSpec":
+        path = root / self.path.relative_to(self.root)
+        return replace(self, path=path, folder=self.folder and root)
+
+    def located(self) -> "ModelSpec":
+        """With the paths that lead to its files now."""
+        held = self.moved_to(self.held_at or self.root)
+        return held if os.access(held.path, os.F_OK) else self

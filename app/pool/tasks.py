@@ -7,10 +7,12 @@ import operator
 import time
 import traceback
 from itertools import accumulate, pairwise
+from pathlib import Path
 from typing import Any
 
 from app.pool import system
 from app.pool.channel import Phase, Progress
+from app.pool.fingerprint import Fingerprint, Outdated
 from app.pool.messages import (
     SLICE_SECONDS,
     Answer,
@@ -21,16 +23,24 @@ from app.pool.messages import (
     Inferred,
     Inspect,
     Load,
+    Probe,
     ReadPrompts,
     Step,
     Task,
     Tokenize,
 )
-from app.pool.settings import PoolSettings
+from app.pool.settings import ModelSpec, PoolSettings
 from app.pool.text_tasks import TextSide
 from engine.batching.ruling import Ruling
 from engine.batching.runner import Outcome, Runner
-from engine.errors import EngineError, InternalError, InvalidModel, InvalidOption
+from engine.errors import (
+    EngineError,
+    InternalError,
+    InvalidOption,
+    Unavailable,
+    unreadable,
+)
+from engine.frontend.external import Stamp
 from engine.frontend.load import load_model
 from engine.profile import advise, profile_model, sweep_batches
 from engine.profile.graph import view_graph
@@ -79,15 +89,23 @@ class Workbench:
         """Running out of memory is the one fault that this lets through."""
         before = self._counts(task)
         try:
-            value = self._perform(task)
+            value = None if self._is_outdated(task) else self._perform(task)
         except Exception as fault:
             value = self._reportable(fault)
+        if self._is_outdated(task):  # again, as a file may have been written during the run
+            value = Outdated()
         if isinstance(task, Drop):
             return Answer(value)
         compiles, hits, compile_ns = map(operator.sub, self._counts(task), before)
         self._unswept += compiles
         self._must_freeze |= compiles > 0
         return Answer(value, compiles, hits, compile_ns, self._bugs.take())
+
+    def _is_outdated(self, task: Task) -> bool:
+        if isinstance(task, Load | Drop | Forget) or task.model not in self._runners:
+            return False
+        external = self._runners[task.model].compiled.model.external
+        return bool(external.stamps) and external.may_have_changed()
 
     def tidy(self) -> None:
         """Between jobs. Executables are frozen, or each collection would walk them all again."""
@@ -126,6 +144,8 @@ class Workbench:
                 return list(map(self._texts[task.model].read_prompt, task.prompts))
             case Forget():
                 return self._texts[task.model].decoder.forget(task.sequence)
+            case Probe():
+                return None
             case Load():
                 return self._load(task)
             case Inspect():
@@ -138,17 +158,17 @@ class Workbench:
                 return None
 
     def _load(self, task: Load) -> Description:
-        spec, dataflow = task.spec, task.spec.dataflow
         self._must_freeze = True
         try:
-            status = spec.path.stat()
+            return self._load_files(task.model, task.spec.located(), task.files)
         except OSError as error:
-            raise InvalidModel(f"{spec.path.name!r} cannot be read: {error.strerror}") from error
-        stamp = (status.st_size, status.st_mtime_ns)
-        if task.file_stamp not in (None, stamp):
-            raise InvalidModel(f"the file of model {spec.name!r} has changed; load it again")
+            raise unreadable(repr(Path(error.filename or "a file").name), error) from error
+
+    def _load_files(self, id: int, spec: ModelSpec, known: Fingerprint | None) -> Description:
+        known = known and known.renewed(spec.root)
+        stamp, dataflow = Stamp.of(spec.path), spec.dataflow
         anchors = tuple(dataflow.anchors) if dataflow else ()
-        model = load_model(spec.path, limits=self._settings.limits, anchors=anchors)
+        model = load_model(spec.path, self._settings.limits, anchors, may_link=spec.may_link)
         compiled = CompiledModel(model, self._device, spec.options)
         if model.signature.is_static:
             with explaining_overflow(compiled):
@@ -160,9 +180,14 @@ class Workbench:
             ruling = Ruling(False, "the steps of a session are never merged")
         else:
             signature, ruling = model.signature, runner.prover.forecast()
-        self._runners[task.model] = runner
-        text = self._texts[task.model] = TextSide(spec, compiled, self._settings.cache_budget_bytes)
-        return Description(signature, model.weight_bytes, ruling, text.description, stamp)
+        text = TextSide(spec, compiled, self._settings.cache_budget_bytes)
+        read = {spec.path: stamp} | model.external.stamps | text.stamps
+        files = known or Fingerprint.take(spec.root, read)
+        if not files.is_untouched(spec.root):
+            raise Unavailable("its files changed while it was being loaded")
+        self._runners[id], self._texts[id] = runner, text
+        modified = stamp.modified_ns // 10**9
+        return Description(signature, model.weight_bytes, ruling, text.description, files, modified)
 
     def _inspect(self, task: Inspect) -> Any:
         compiled = self._runners[task.model].compiled

@@ -1,6 +1,7 @@
 """A worker's side of a model that takes text."""
 
 import logging
+from pathlib import Path
 from typing import TypeVar
 
 from app.pool import system
@@ -8,7 +9,8 @@ from app.pool.messages import Prompt
 from app.pool.settings import ModelSpec
 from engine.batching.execution import Execution
 from engine.batching.runner import Outcome, Runner
-from engine.errors import InvalidModel, Refusal
+from engine.errors import InvalidModel, Refusal, Unavailable
+from engine.frontend.external import Stamp
 from engine.runtime.compiled import CompiledModel
 from engine.text.description import TextDescription
 from engine.text.encoder import Encoder
@@ -30,12 +32,15 @@ class TextSide:
         self.runner = Runner(compiled.unenforced(), insists=spec.scheduling.insists)
         self.model: Encoder | Decoder | None = None
         self.description = TextDescription(reason="it has no folder")
+        self.stamps: dict[Path, Stamp] = {}  # of the files that it rests on
         if spec.folder is None:
             return
         try:
             folder = Folder(spec.folder, spec.path)
             self.model = read_text_model(folder, compiled, spec.text, cache_bytes)
-            self.description = self.model.description
+            self.description, self.stamps = self.model.description, folder.stamps
+        except Unavailable:
+            raise
         except Refusal as refusal:
             self.description = TextDescription(reason=str(refusal))
         except Exception:

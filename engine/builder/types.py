@@ -9,6 +9,7 @@ import engine.frontend.ops  # noqa: F401  (registers the lowerings)
 from engine.builder.draft import Draft
 from engine.cache import Cache
 from engine.frontend.annotations import DEBUG_TABLE
+from engine.frontend.external import ExternalData
 from engine.frontend.faults import refusing
 from engine.frontend.inference import SHAPE_LIKE_ELEMENTS, infer_types
 from engine.frontend.order import in_order, names_read
@@ -83,7 +84,7 @@ def static_shape(type: TypeProto) -> tuple[int, ...] | None:
 
 def _trace(model: ModelProto) -> dict[str, TypeProto]:
     with refusing("working out a shape"):
-        parsed = parse_model(model, None, Limits())
+        parsed = parse_model(model, ExternalData(None), Limits())
         forms = {
             symbol: TensorType(
                 static_shape(info.type) or (), element_type(info.type.tensor_type.elem_type)

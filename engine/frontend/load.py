@@ -12,7 +12,8 @@ from onnx import ModelProto, ValueInfoProto, helper
 
 import engine.frontend.ops  # noqa: F401  (registers the lowerings)
 from engine.cache import Cache
-from engine.errors import InvalidModel, InvalidOption
+from engine.errors import InvalidModel, InvalidOption, unreadable
+from engine.frontend.external import ExternalData
 from engine.frontend.faults import refusing
 from engine.frontend.inference import infer_types
 from engine.frontend.model import Graph, Model, OnnxNode, Symbol
@@ -28,15 +29,25 @@ ModelSource = str | os.PathLike[str] | bytes | ModelProto
 
 
 def load_model(
-    source: ModelSource, limits: Limits | None = None, anchors: Sequence[str] = ()
+    source: ModelSource,
+    limits: Limits | None = None,
+    anchors: Sequence[str] = (),
+    *,
+    may_link: bool = False,
 ) -> Model:
-    """`anchors`, if any, are the tensors that become the outputs."""
+    """`anchors`, if any, are the tensors that become the outputs.
+
+    With `may_link`, external data may be a link to anywhere.
+    """
     try:
         with np.errstate(all="ignore"), refusing("reading the model"):
-            return _load(*_read(source), limits or Limits(), anchors)
+            proto, folder = _read(source)
+            return _load(
+                proto, ExternalData(folder, may_link=may_link), limits or Limits(), anchors
+            )
     except OSError as fault:
         name = Path(fault.filename or "the model").name
-        raise InvalidModel(f"{name!r} cannot be read: {fault.strerror}") from fault
+        raise unreadable(repr(name), fault) from fault
 
 
 def guessed_forms(inputs: Sequence[Symbol], specs: Sequence[TensorSpec]) -> dict[Symbol, Form]:
@@ -76,8 +87,10 @@ def _mapped(path: Path) -> bytes | memoryview:
         return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
 
-def _load(proto: ModelProto, folder: Path | None, limits: Limits, anchors: Sequence[str]) -> Model:
-    parsed = parse_model(proto, folder, limits)
+def _load(
+    proto: ModelProto, external: ExternalData, limits: Limits, anchors: Sequence[str]
+) -> Model:
+    parsed = parse_model(proto, external, limits)
     # Before IR version 4 every initializer had to be listed as an input.
     inputs = {
         symbol: _input_spec(symbol, info, limits)
@@ -94,7 +107,7 @@ def _load(proto: ModelProto, folder: Path | None, limits: Limits, anchors: Seque
     signature = Signature(tuple(inputs.values()), _output_specs(proto, graph, inputs, limits))
     for symbol, spec in zip(outputs, signature.outputs, strict=True):
         symbol.declared = spec.dtype
-    return Model(graph, signature, parsed.weight_bytes, limits)
+    return Model(graph, signature, parsed.weight_bytes, limits, external)
 
 
 def _needed(nodes: Sequence[OnnxNode], outputs: Sequence[Symbol]) -> tuple[OnnxNode, ...]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from engine.frontend.external import ExternalData
 from engine.limits import Limits
 from engine.signature import Signature
 from simulator.ir.constant import Constant
@@ -69,3 +70,4 @@ class Model:
     signature: Signature
     weight_bytes: int
     limits: Limits
+    external: ExternalData

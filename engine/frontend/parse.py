@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from onnx import (
@@ -20,6 +19,7 @@ from onnx import (
 from engine.errors import InvalidModel
 from engine.frontend.annotations import DEBUG_ID, DEBUG_TABLE, MARK, MARK_CODES, read_hints
 from engine.frontend.extent import Surveyor, called
+from engine.frontend.external import ExternalData
 from engine.frontend.model import Graph, OnnxNode, Symbol
 from engine.frontend.opsets import Opsets, Resolver, read_opsets
 from engine.frontend.order import in_order
@@ -73,23 +73,22 @@ class Parsed:
     weight_bytes: int
 
 
-def parse_model(model: ModelProto, folder: Path | None, limits: Limits) -> Parsed:
-    """`folder` is where external data lies, if the model came from a file."""
-    return _Parser(model, folder, limits).parse(model.graph, read_opsets(model.opset_import))
+def parse_model(model: ModelProto, external: ExternalData, limits: Limits) -> Parsed:
+    return _Parser(model, external, limits).parse(model.graph, read_opsets(model.opset_import))
 
 
 def _parse_alone(proto: GraphProto, opsets: Opsets, limits: Limits) -> Graph:
-    return _Parser(ModelProto(), None, limits).parse(proto, opsets).graph
+    return _Parser(ModelProto(), ExternalData(None), limits).parse(proto, opsets).graph
 
 
 class _Parser:
-    def __init__(self, model: ModelProto, folder: Path | None, limits: Limits) -> None:
+    def __init__(self, model: ModelProto, external: ExternalData, limits: Limits) -> None:
         self.limits = limits
         self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         table = next((it.value for it in model.metadata_props if it.key == DEBUG_TABLE), "")
         self.built_at = dict(enumerate(checked_text(table).split("\n")))
         self.resolver = Resolver(partial(_parse_alone, limits=limits))
-        self.weights = Weights(folder, limits)
+        self.weights = Weights(external, limits)
         self.stored: dict[Symbol, Stored] = {}
         self.kinds: dict[tuple[object, ...], object] = {}
 

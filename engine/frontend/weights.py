@@ -7,16 +7,17 @@ are given back, so that a model costs its size once and not twice.
 import mmap
 import re
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from io import FileIO
 from math import prod
-from pathlib import Path
-from weakref import WeakValueDictionary
 
 import numpy as np
 from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
-from engine.errors import InvalidModel
+from engine.errors import InvalidModel, Unavailable
+from engine.frontend.external import ExternalData
 from engine.limits import Limits
 from simulator.ir.constant import SMALL_BYTES, Constant
 from simulator.ir.dtypes import Array, bit_width
@@ -26,20 +27,20 @@ Stored = TensorProto | SparseTensorProto
 
 
 class Weights:
-    """Reads the tensors of one model. `folder` holds its external data, if it came from a file."""
+    """Reads the tensors of one model."""
 
-    def __init__(self, folder: Path | None, limits: Limits) -> None:
-        self._folder = folder and folder.resolve()
+    def __init__(self, external: ExternalData, limits: Limits) -> None:
+        self._external_data = external
         self._limits = limits
-        self._files: WeakValueDictionary[Path, mmap.mmap] = WeakValueDictionary()
-        self._seen: set[Path] = set()
+        self._seen: set[int] = set()  # inodes, as a file may go by many names
         self._invented_bytes = 0  # made in memory, beyond what the files account for
 
     def load(self, tensors: Sequence[Stored]) -> list[Constant]:
         """What cannot be used where it lies is written to a temporary file, and mapped from it."""
         constants: dict[int, Constant] = {}
         spilled: dict[int, tuple[int, TensorType]] = {}
-        with tempfile.TemporaryFile() as spill:
+        with ExitStack() as opened:
+            spill = None
             for at, tensor in enumerate(tensors):
                 found = self._read(tensor)
                 if isinstance(found, Constant):
@@ -47,11 +48,10 @@ class Weights:
                 elif found.nbytes <= SMALL_BYTES or found.dtype.hasobject:
                     constants[at] = Constant.of(found)
                 else:
-                    offset = spill.seek(-spill.tell() % mmap.PAGESIZE, 1)
-                    spill.write(found.reshape(-1).view(np.uint8).data)
-                    spilled[at] = offset, TensorType(found.shape, found.dtype)
-            if spilled:
-                spill.flush()
+                    with _spilling():
+                        spill = spill or opened.enter_context(tempfile.TemporaryFile(buffering=0))
+                        spilled[at] = _append(spill, found), TensorType(found.shape, found.dtype)
+            if spill:
                 pages = mmap.mmap(spill.fileno(), 0, access=mmap.ACCESS_READ)
                 constants |= {at: _mapped(pages, *place) for at, place in spilled.items()}
         return [constants[at] for at in range(len(tensors))]
@@ -95,8 +95,9 @@ class Weights:
         if not all(isinstance(value, str) for value in fields.values()):  # protobuf gives bytes
             raise InvalidModel(f"the external data of tensor {tensor.name!r} is not named in UTF-8")
         location = fields.get("location", "")
-        path = self._path(location, tensor.name)
-        size, needed = path.stat().st_size, _stored_bytes(type)
+        path = self._external_data.find(location, tensor.name)
+        stamp = self._external_data.stamps[path]
+        size, needed = stamp.size, _stored_bytes(type)
         offset, length = fields.get("offset", "0"), fields.get("length", str(needed))
         if type.dtype.hasobject or not (
             re.fullmatch(r"\d{1,20}", offset)
@@ -109,7 +110,12 @@ class Weights:
             )
         if not needed:
             return np.empty(*type)
-        start, pages = int(offset), self._open(path, size)
+        if stamp.inode not in self._seen:
+            self._seen.add(stamp.inode)
+            self._invented_bytes -= size
+        start, pages = int(offset), self._external_data.map(path)
+        if len(pages) != size:
+            raise Unavailable(f"the file {location!r} changed while it was being read")
         if needed == type.nbytes and start % type.dtype.alignment == 0:
             return _mapped(pages, start, type)
         self._invent(needed, tensor.name)  # many tensors may name the same bytes
@@ -120,35 +126,30 @@ class Weights:
             TensorProto(dims=type.shape, data_type=tensor.data_type, raw_data=packed)
         )
 
-    def _path(self, location: str, name: str) -> Path:
-        path = None
-        if location and not location.startswith("/") and {"\0", "\\"}.isdisjoint(location):
-            path = self._folder and (self._folder / location).resolve()
-            if path is None or (self._folder in path.parents and not path.is_file()):
-                raise InvalidModel(
-                    f"tensor {name!r} is stored in the file {location!r}, which is missing; "
-                    "keep or send it with the model"
-                )
-        if path is None or self._folder not in path.parents:
-            raise InvalidModel(
-                f"the location of the external data of tensor {name!r} must be a relative path "
-                "that stays inside the model's folder"
-            )
-        return path
-
-    def _open(self, path: Path, size: int) -> mmap.mmap:
-        if path not in self._seen:
-            self._seen.add(path)
-            self._invented_bytes -= size
-        if (pages := self._files.get(path)) is None:
-            with path.open("rb") as file:
-                pages = self._files[path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        return pages
-
     def _invent(self, nbytes: int, name: str) -> None:
         self._invented_bytes += nbytes
         subject = f"the size in bytes of the weights that must be expanded, up to {name!r},"
         self._limits.check("max_folded_bytes", self._invented_bytes, subject)
+
+
+@contextmanager
+def _spilling() -> Iterator[None]:
+    try:
+        yield
+    except OSError as fault:
+        raise Unavailable(
+            f"the model's weights cannot be written to the temporary folder ({fault.strerror}); "
+            "make room there, or set TMPDIR to another"
+        ) from fault
+
+
+def _append(file: FileIO, array: Array) -> int:
+    """Returns the offset, which begins a page."""
+    offset = file.seek(-file.tell() % mmap.PAGESIZE, 1)
+    rest = array.reshape(-1).view(np.uint8).data
+    while rest:
+        rest = rest[file.write(rest) :]
+    return offset
 
 
 def read_tensor(tensor: TensorProto) -> Array:

@@ -1,11 +1,12 @@
 """The files beside a model. They are uploaded input, so each field is checked as it is read."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
-from engine.errors import InvalidModel
+from engine.errors import InvalidModel, unreadable
+from engine.frontend.external import Stamp
 
 MAX_FILE_BYTES = 128 << 20
 # All that is ever read, but for the folders that modules.json names. `ipuserve deploy` sends these.
@@ -62,6 +63,7 @@ class Folder:
 
     root: Path
     model_file: Path
+    stamps: dict[Path, Stamp] = field(default_factory=dict)  # of each file, from before it was read
 
     def find(self, name: str) -> Path | None:
         relative = PurePosixPath(name)
@@ -71,17 +73,17 @@ class Folder:
         try:
             return next((path for path in places if path.is_file()), None)
         except OSError as error:
-            raise InvalidModel(f"{name} cannot be read: {error.strerror}") from error
+            raise unreadable(name, error) from error
 
     def read(self, name: str) -> bytes:
         if (path := self.find(name)) is None:
             raise InvalidModel(f"its folder has no {name}")
         try:
-            if (size := path.stat().st_size) > MAX_FILE_BYTES:
+            if (size := self.stamps.setdefault(path, Stamp.of(path)).size) > MAX_FILE_BYTES:
                 raise InvalidModel(f"{name} has {size:,} bytes; the limit is {MAX_FILE_BYTES:,}")
             return path.read_bytes()
         except OSError as error:
-            raise InvalidModel(f"{name} cannot be read: {error.strerror}") from error
+            raise unreadable(name, error) from error
 
     def text(self, name: str) -> str:
         try:

@@ -13,7 +13,7 @@ from app.pool.caches import MOST_SEQUENCES
 from app.pool.completions import complete
 from app.pool.generation import Wishes
 from app.pool.scheduler import TICK_SECONDS
-from engine.errors import InvalidModel, LimitExceeded, Overloaded
+from engine.errors import LimitExceeded, Overloaded, Unavailable
 from engine.text.generation.sampling import Sampling
 from tests.support import decoders
 from tests.support.decoders import TOKEN_BYTES, expected_tokens, spelled, tokens_of
@@ -135,7 +135,7 @@ async def test_a_sequence_whose_model_cannot_be_loaded_again_fails(bench):
     await begun.wait()
     model.spec.path.write_bytes(b"")
     kill(bench)
-    with pytest.raises(InvalidModel, match="has changed"):
+    with pytest.raises(Unavailable, match="has changed"):
         await text
     assert cache_bytes(bench) == 0
 
