@@ -8,6 +8,7 @@ from app import VERSION
 from app.commands.advise import advise
 from app.commands.deploy import deploy
 from app.commands.profile import profile
+from app.commands.promote import promote
 from app.commands.serve import serve
 
 cli = typer.Typer(
@@ -19,6 +20,7 @@ cli = typer.Typer(
 )
 cli.command()(serve)
 cli.command()(deploy)
+cli.command()(promote)
 cli.command()(profile)
 cli.command()(advise)
 

@@ -30,6 +30,8 @@ from app.http.routes import (
 from app.http.routes.dependencies import MODEL_PREFIXES, Services
 from app.pool import Pool
 from app.protocol.schemas import Error
+from app.repository.loader import Loader
+from app.repository.manager import Manager
 from app.repository.registry import Registry
 from app.repository.sessions import Sessions
 from app.repository.store import Store
@@ -58,25 +60,26 @@ _ERRORS: dict[int | str, dict[str, Any]] = {
 
 
 def create_app(settings: Settings) -> FastAPI:
-    """The app's lifespan starts the devices and loads the repository; its end drains them."""
+    """The app's lifespan starts the devices and begins to load the models; its end drains them."""
     access = Access(settings)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, Services]]:
         settings.repository.mkdir(parents=True, exist_ok=True)
         pool, store = Pool(settings.for_pool()), Store(settings)
-        registry, open_sessions = Registry(store, pool, settings), Sessions(store, pool, settings)
+        loader = Loader(pool, settings)
+        registry = Registry(store, loader, pool.settings.device_count)
+        manager, open_sessions = Manager(store, registry, loader, settings), Sessions(store, loader)
         app.state.services = Services(
-            settings, access, Bodies(settings), pool, store, registry, open_sessions
+            settings, access, Bodies(settings), pool, store, registry, manager, open_sessions
         )
         await pool.start()
         try:
-            await registry.open()
-            gc.freeze()  # so that collections need not walk all that the imports made
-            yield {"services": app.state.services}
+            async with registry.opened():
+                gc.freeze()  # so that collections need not walk all that the imports made
+                yield {"services": app.state.services}
         finally:
             await pool.close()
-            registry.close()
 
     app = FastAPI(
         title="ipuserve",

@@ -1,5 +1,6 @@
 """`ipuserve deploy`."""
 
+import shlex
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
@@ -48,9 +49,9 @@ def deploy(
         title, files = gather(source, file)
         check_model_name(name := name or title)
         model = _upload(server, name, files, options)
-        typer.echo(f"{name} is at version {model['version']}.", err=True)
+        listed = {it["name"]: it for it in server.ask("GET", "/v2/models")["models"]}
         has_text_files = any(Path(at).name in TEXT_FILES for at in files)
-        request = _sample_request(server, model, has_text_files)
+        request = _report(model, listed[name], has_text_files, server.url)
     except Refusal as error:
         fail(str(error))
     except OSError as error:
@@ -74,15 +75,21 @@ def _upload(server: Remote, name: str, files: dict[str, Path], options: dict[str
         return server.ask("PUT", f"/v2/models/{name}", params=options, files=parts)
 
 
-def _sample_request(server: Remote, model: dict[str, Any], has_text_files: bool) -> Sample:
-    name = model["name"]
-    for listed in server.ask("GET", "/v1/models")["data"]:
-        if listed["id"] == name:
-            return text_request(name, listed["tasks"][0])
-    if has_text_files:
-        attempt = text_request(name, "embed")
-        try:
-            server.ask("POST", attempt.path, content=attempt.body)
-        except Refusal as reason:
-            typer.echo(f"It serves tensors only, as {reason}.", err=True)
+def _report(
+    model: dict[str, Any], listed: dict[str, Any], has_text_files: bool, url: str
+) -> Sample:
+    """Say what became of the upload, and return a request that it will answer."""
+    name, version = model["name"], model["version"]
+    details = {detail["version"]: detail for detail in listed["details"]}[version]
+    if version == listed["default"]:
+        typer.echo(f"{name} is at version {version}.", err=True)
+        if details["tasks"]:
+            return text_request(name, details["tasks"][0])
+    else:
+        typer.echo(f"{name} has version {version}, which answers only by its number.", err=True)
+        where = "" if url == DEFAULT_URL else f" --url {shlex.quote(url)}"
+        typer.echo(f"To make it the default: ipuserve promote {name} {version}{where}", err=True)
+    if has_text_files and not details["tasks"]:
+        reason = f"model {name!r} takes no text: {details['text_reason']}"
+        typer.echo(f"It serves tensors only, as {reason}.", err=True)
     return tensor_request(model)

@@ -1,5 +1,6 @@
 """`ipuserve serve`."""
 
+import asyncio
 import errno
 import json
 import os
@@ -70,10 +71,14 @@ class _Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         if self.started:
-            typer.echo(self._greeting)
+            self._greeter = asyncio.create_task(self._greet())
+
+    async def _greet(self) -> None:
+        await self.lifespan.state["services"].registry.started.wait()
+        typer.echo(self._greeting)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        if not self.started:  # nothing has been accepted, so do not wait for the models to load
+        if not self.started:  # nothing has been accepted, so do not wait for the devices to start
             signal.signal(sig, signal.SIG_DFL)
             signal.raise_signal(sig)
         super().handle_exit(sig, frame)

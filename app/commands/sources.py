@@ -14,8 +14,7 @@ from huggingface_hub.errors import HFValidationError, XetDownloadError
 from onnx import ModelProto, TensorProto
 
 from app.repository.config import Config
-from app.repository.layout import MODEL_FILE, choose_model, onnx_files
-from app.repository.store import CONFIG_FILE
+from app.repository.layout import CONFIG_FILE, MODEL_FILE, choose_model, onnx_files
 from engine.errors import InvalidModel, Refusal
 from engine.text.embedding import read_modules
 from engine.text.folder import TEXT_FILES, Folder

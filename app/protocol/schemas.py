@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from app.pool import DeviceStatus
 from engine.batching.ruling import Ruling
 from engine.options import CompileOptions, Partials, Precision, Recompute
-from engine.text.description import Pooling, TextOptions
+from engine.text.description import Pooling, Task, TextOptions
 
 Parameters = dict[str, Any]
 State = Literal["READY", "UNAVAILABLE"]
@@ -66,11 +66,16 @@ class VersionState(BaseModel):
     reason: str
     batched: bool = Field(default=False, description="Whether concurrent requests are merged.")
     batching: Ruling | None = None
+    options: Parameters | None = Field(default=None, description="Those stored with it.")
+    tasks: tuple[Task, ...] = Field(default=(), description="What it does with text.")
+    text_reason: str = Field(default="", description="Why it has no task.")
 
 
 class ModelState(BaseModel):
     name: str
     versions: list[str] = Field(description="Those that serve.")
+    default: str | None = Field(description="It answers the requests that name no version.")
+    staged: list[str] = Field(description="Those that answer only by number, until promoted.")
     state: State
     reason: str
     details: list[VersionState]
@@ -168,6 +173,7 @@ class OptionChanges(BaseModel):
 class UploadOptions(OptionChanges):
     """The query of an upload. Each is also a flag of `ipuserve deploy`."""
 
+    promote: bool = Field(True, description="Make it the default. Else it answers only by number.")
     pooling: Pooling | None = Field(None, description="How tokens become one embedding.")
     normalize: bool | None = Field(
         None, description="Whether embeddings have length 1. Giving a pooling turns it on."

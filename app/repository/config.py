@@ -1,7 +1,9 @@
 """Triton's model configuration: reading it, and what it says of versions and scheduling."""
 
+import os
+import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -10,10 +12,9 @@ from google.protobuf import json_format, text_format
 
 from app.pool import QueuePolicy, Scheduling
 from app.repository.config_schema import ModelConfig, enum_name
-from app.repository.layout import MODEL_FILE, USUAL_MODEL_FILES
-from app.repository.names import path_within, read_text_within
-from app.repository.store import CONFIG_FILE
-from engine.errors import InvalidModel
+from app.repository.layout import CONFIG_FILE, MODEL_FILE, USUAL_MODEL_FILES
+from app.repository.names import path_within
+from engine.errors import InvalidModel, unreadable
 
 _REFUSED = (
     "sequence_batching",
@@ -31,6 +32,10 @@ _IGNORED = (
     "cc_model_filenames",
     "metric_tags",
     "runtime",
+    "model_metrics",
+)
+_STRING_OR_LIST = re.compile(
+    r"""#.*|"(?:\\.|[^"\\\n])*+"?|'(?:\\.|[^'\\\n])*+'?|(?P<list>(?<=\w)(?:\s|#.*+)*+\[)"""
 )
 _RUNTIMES = ("", "onnxruntime", "onnxruntime_onnx", "onnx_onnxv1")
 
@@ -41,21 +46,35 @@ class Config:
 
     folder: Path
     message: Any = field(default_factory=ModelConfig)
+    may_link: bool = False  # the operator put it there, so it and its files may lead anywhere
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
-        if not (folder / CONFIG_FILE).exists():
-            return cls(folder)
-        text = read_text_within(folder, CONFIG_FILE)
-        return cls(folder, _parse(CONFIG_FILE, partial(_from_text, text)))
+    def read(cls, folder: Path, *, may_link: bool = True) -> Self:
+        empty = cls(folder, may_link=may_link)
+        if not os.path.lexists(folder / CONFIG_FILE):
+            return empty
+        text = empty.read_text(CONFIG_FILE)
+        return replace(empty, message=_parse(CONFIG_FILE, partial(_from_text, text)))
 
     @classmethod
     def from_json(cls, text: str, folder: Path) -> Self:
         return cls(folder, _parse("the config", partial(json_format.Parse, text)))
 
+    def read_bytes(self, name: str) -> bytes:
+        try:
+            return path_within(self.folder, name, may_link=self.may_link).read_bytes()
+        except OSError as error:
+            raise unreadable(f"the file {name!r}", error) from error
+
+    def read_text(self, name: str) -> str:
+        try:
+            return self.read_bytes(name).decode("utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise InvalidModel(f"the file {name!r} must be saved as UTF-8: {error}") from error
+
     def check(self, name: str) -> None:
         if self.message.default_model_filename:
-            path_within(self.folder, self.message.default_model_filename)
+            path_within(self.folder, self.message.default_model_filename, may_link=True)
         if self.message.name not in ("", name):
             raise InvalidModel(f"the config is for {self.message.name!r}, not for {name!r}")
 
@@ -76,20 +95,24 @@ class Config:
         is_given = self.message.HasField("max_batch_size") or self.message.input
         return self.message.max_batch_size if is_given else None
 
+    @property
+    def named_versions(self) -> list[str]:
+        return list(map(str, sorted(self.message.version_policy.specific.versions)))
+
     def choose_versions(self, versions: list[str]) -> list[str]:
         """Those that `version_policy` serves, of a list with the oldest first."""
         policy = self.message.version_policy
         if policy.HasField("all"):
             return versions
         if policy.HasField("specific"):
-            return [version for version in versions if int(version) in policy.specific.versions]
+            return [version for version in versions if version in self.named_versions]
         return versions[-(policy.latest.num_versions or 1) :]
 
     def model_file(self, version_folder: Path) -> Path:
         named = self.message.default_model_filename
         usual = (version_folder / name for name in USUAL_MODEL_FILES)
         found = next(filter(Path.exists, usual), version_folder / MODEL_FILE)
-        path = path_within(version_folder, named) if named else found
+        path = path_within(version_folder, named, may_link=self.may_link) if named else found
         if path.is_dir():
             path /= MODEL_FILE
         if not path.is_file():
@@ -103,6 +126,7 @@ class Config:
         return Scheduling(
             max_batch_size=self.max_batch_size,
             dynamic_batching=self.message.HasField("dynamic_batching"),
+            is_completed=not (self.message.input and self.message.output),
             max_queue_delay=batching.max_queue_delay_microseconds / 1e6,
             preferred_batch_sizes=tuple(batching.preferred_batch_size),
             priority_levels=batching.priority_levels,
@@ -113,6 +137,8 @@ class Config:
 
 
 def _from_text(text: str, message: Any, ignore_unknown_fields: bool) -> Any:
+    if ignore_unknown_fields:  # protobuf cannot skip `step [ {...} ]` without the optional colon
+        text = _STRING_OR_LIST.sub(lambda found: ":[" if found["list"] else found[0], text)
     return text_format.Parse(text, message, allow_unknown_field=ignore_unknown_fields)
 
 

@@ -19,6 +19,7 @@ _ENUMS = {
     "Kind": "KIND_AUTO KIND_GPU KIND_CPU KIND_MODEL",
     "TimeoutAction": "REJECT DELAY",
     "Priority": "PRIORITY_DEFAULT PRIORITY_MAX PRIORITY_MIN",
+    "SecondaryKind": "KIND_NVDLA",
 }
 
 # Each field is name:type. A type may be a list, `type[]`, or a map, `key>value`.
@@ -30,6 +31,7 @@ _MESSAGES = {
         dynamic_batching:DynamicBatching model_warmup:Warmup[] default_model_filename:string
         instance_group:InstanceGroup[] optimization:Optimization parameters:string>Parameter
         cc_model_filenames:string>string metric_tags:string>string response_cache:Switch
+        model_metrics:Metrics
         model_transaction_policy:TransactionPolicy sequence_batching:Empty
         ensemble_scheduling:Empty batch_input:Empty[] batch_output:Empty[] model_operations:Empty
         model_repository_agents:Empty""",
@@ -48,14 +50,23 @@ _MESSAGES = {
     "WarmupInput": """data_type:DataType dims:int64[] zero_data:bool random_data:bool
         input_data_file:string""",
     "InstanceGroup": """name:string kind:Kind count:int32 gpus:int32[] profile:string[]
-        passive:bool host_policy:string rate_limiter:RateLimiter secondary_devices:Empty[]""",
+        passive:bool host_policy:string rate_limiter:RateLimiter
+        secondary_devices:SecondaryDevice[]""",
+    "SecondaryDevice": "kind:SecondaryKind device_id:int64",
     "RateLimiter": "resources:Resource[] priority:uint32",
     "Resource": "name:string global:bool count:uint32",
     "Optimization": """graph:Graph priority:Priority cuda:Cuda execution_accelerators:Accelerators
         input_pinned_memory:Switch output_pinned_memory:Switch eager_batching:bool
         gather_kernel_buffer_threshold:uint32""",
     "Graph": "level:int32",
-    "Cuda": "graphs:bool busy_wait_events:bool output_copy_stream:bool graph_spec:Empty[]",
+    "Cuda": "graphs:bool busy_wait_events:bool output_copy_stream:bool graph_spec:GraphSpec[]",
+    "GraphSpec": "batch_size:int32 input:string>Shape graph_lower_bound:LowerBound",
+    "LowerBound": "batch_size:int32 input:string>Shape",
+    "Shape": "dim:int64[]",
+    "Metrics": "metric_control:MetricControl[]",
+    "MetricControl": "metric_identifier:MetricIdentifier histogram_options:HistogramOptions",
+    "MetricIdentifier": "family:string",
+    "HistogramOptions": "buckets:double[]",
     "Accelerators": """gpu_execution_accelerator:Accelerator[]
         cpu_execution_accelerator:Accelerator[]""",
     "Accelerator": "name:string parameters:string>string",
@@ -113,7 +124,7 @@ def as_json(message: Any) -> dict[str, Any]:
             return as_json(value)
         if hasattr(value, "items"):
             return {str(key): plain(item) for key, item in value.items()}
-        return value if isinstance(value, str | int) else list(map(plain, value))
+        return value if isinstance(value, str | int | float) else list(map(plain, value))
 
     return {
         field.name: enum_name(message, field.name) if field.enum_type else plain(value)

@@ -1,7 +1,12 @@
-"""Which of a folder's files is its model."""
+"""Which of a model's folders are its versions, and which of a version's files is the model."""
 
+import os
+import re
 from collections.abc import Collection
+from pathlib import Path
 
+VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
+CONFIG_FILE, RECORD_FILE = "config.pbtxt", "ipuserve.json"
 MODEL_FILE = "model.onnx"
 # As Triton, Optimum, sentence-transformers, the Hub and onnxruntime-genai name it, best first.
 # Variants such as model_quantized.onnx lie beside these, and have to be asked for.
@@ -11,6 +16,13 @@ USUAL_MODEL_FILES = (
     "decoder_model_merged.onnx",
     "onnx/decoder_model_merged.onnx",
 )
+
+
+def version_numbers(folder: Path) -> list[str]:
+    """Oldest first."""
+    for _, folders, _ in os.walk(folder):  # which gives nothing if the model has just gone
+        return sorted(filter(VERSION.fullmatch, folders), key=int)
+    return []
 
 
 def onnx_files(names: Collection[str]) -> list[str]:

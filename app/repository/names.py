@@ -6,7 +6,11 @@ from pathlib import Path
 from engine.errors import InvalidModel, Refusal
 
 MODEL_NAME = re.compile(r"(?!stats\Z)[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
-VERSION = re.compile(r"[1-9][0-9]{0,17}")
+FOLDER_NAME = re.compile(r"(?!stats\Z|\.)[^ /\\]+")
+FOLDER_NAME_RULE = (
+    "a model's folder cannot be named 'stats', or have a space, a backslash or over 200 bytes in "
+    "its name; rename it"
+)
 SESSION_ID = re.compile(r"[0-9a-f]{32}")
 MAX_PART_BYTES, MAX_PARTS = 255, 8
 
@@ -19,7 +23,12 @@ def check_model_name(name: str) -> None:
         )
 
 
-def path_within(folder: Path, name: str) -> Path:
+def can_name_folder(name: str) -> bool:
+    """A folder that the operator copied in is freer than an upload."""
+    return name.isprintable() and len(name.encode()) <= 200 and bool(FOLDER_NAME.fullmatch(name))
+
+
+def path_within(folder: Path, name: str, *, may_link: bool = False) -> Path:
     """The place of a file that a request or a config names."""
     parts = name.split("/")
     if (
@@ -27,24 +36,11 @@ def path_within(folder: Path, name: str) -> Path:
         and "\\" not in name
         and len(parts) <= MAX_PARTS
         and all(part not in ("", "..") and len(part.encode()) <= MAX_PART_BYTES for part in parts)
-        and folder.resolve() in (folder / name).resolve().parents
+        and folder in (folder / name).parents
+        and (may_link or folder.resolve() in (folder / name).resolve().parents)
     ):
         return folder / name
     raise InvalidModel(
         f"the file name {name!r} must be a short relative path that stays in the model's folder, "
         "with no '..', backslash, control character or link to elsewhere"
     )
-
-
-def read_within(folder: Path, name: str) -> bytes:
-    try:
-        return path_within(folder, name).read_bytes()
-    except OSError as error:
-        raise InvalidModel(f"the file {name!r} cannot be read: {error.strerror}") from error
-
-
-def read_text_within(folder: Path, name: str) -> str:
-    try:
-        return read_within(folder, name).decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InvalidModel(f"the file {name!r} must be saved as UTF-8: {error}") from error

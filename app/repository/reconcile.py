@@ -9,7 +9,6 @@ from app.pool import PooledModel
 from app.protocol.interface import Interface, Reshape, declared_shape
 from app.repository.config import Config
 from app.repository.config_schema import CONFIG_TYPES, as_json, enum_name
-from app.repository.names import read_text_within
 from engine.datatypes import datatype_name
 from engine.errors import InvalidModel
 from engine.signature import DYNAMIC, Signature, TensorSpec
@@ -47,7 +46,7 @@ def build_interface(model: PooledModel, config: Config, default_max_batch: int) 
 
 
 def _read_labels(config: Config, file: str) -> list[str]:
-    if not (text := read_text_within(config.folder, file)):
+    if not (text := config.read_text(file)):
         raise InvalidModel(f"the label file {file!r} is empty")
     return [line.strip() for line in text.splitlines()]
 

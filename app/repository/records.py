@@ -7,7 +7,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, ValidationError
 
 from app.errors import describe_invalid
-from app.repository.layout import MODEL_FILE
+from app.repository.layout import MODEL_FILE, RECORD_FILE
 from engine.dataflow import AnchorReturnType, DataFlow
 from engine.errors import InvalidModel, InvalidOption
 from engine.options import CompileOptions
@@ -57,6 +57,37 @@ class ModelRecord(Record):
 
     format: Literal[1] = 1
     last_version: int
+
+
+class Rollout(Record):
+    """Which version is a model's default. A model that has none of these takes its highest."""
+
+    format: Literal[1] = 1
+    defaults: list[str] = []  # as of the last promotion, in the order that they were the default
+    staged: list[str] = []
+
+    @classmethod
+    def of(cls, model_folder: Path) -> Self:
+        return cls.read(model_folder / RECORD_FILE) or cls()
+
+    def succession(self, versions: list[str]) -> list[str]:
+        """Those that are not staged, ordered so that the last one that serves is the default.
+
+        A version that has come since the last promotion goes last, if it is higher than the rest.
+        """
+        known = [version for version in dict.fromkeys(self.defaults) if version in versions]
+        others = [version for version in versions if version not in {*known, *self.staged}]
+        highest = max(map(int, known), default=-1)
+        lower = [version for version in others if int(version) < highest]
+        return lower + known + others[len(lower) :]
+
+    def staging(self, version: str) -> "Rollout":
+        return Rollout(defaults=self.defaults, staged=[*self.staged, version])
+
+    def promoting(self, version: str, versions: list[str]) -> "Rollout":
+        earlier = [other for other in self.succession(versions) if other != version]
+        staged = [other for other in self.staged if other in versions and other != version]
+        return Rollout(defaults=[*earlier, version], staged=staged)
 
 
 class SessionRecord(Record):

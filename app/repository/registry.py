@@ -1,91 +1,66 @@
 """Which versions serve, kept in step with the disk.
 
-A change loads what is new, swaps the model's entry in one assignment, and only then unloads what
-is old. So a request that finds a version, and submits to it without awaiting, always gets it.
+A model's entry is swapped in one assignment, and only then is what it drops unloaded. So a request
+that finds a version, and submits to it without awaiting, always gets it. A model's lock is held
+while the disk is read or written, and never while a version loads or finishes its requests.
 """
 
 import asyncio
-import itertools
-import tempfile
-from collections.abc import Mapping
-from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import replace
 from weakref import WeakValueDictionary
 
-from app.errors import Conflict, NotFound, NotReady, UnknownModel
+from app.errors import UnknownModel
 from app.logs import bugs, log
-from app.pool import Pool
-from app.repository.config import Config
-from app.repository.layout import MODEL_FILE
-from app.repository.names import MODEL_NAME, check_model_name
-from app.repository.records import VersionRecord
-from app.repository.served import Served, load_version, locate
-from app.repository.store import RECORD_FILE, Store, seal, version_numbers
-from app.repository.uploads import write_encoded
-from app.settings import Settings
-from engine.errors import EngineError, InternalError, InvalidModel
+from app.repository.entry import LOADING, UNLOADED, Entry, log_failure
+from app.repository.layout import version_numbers
+from app.repository.loader import Loader
+from app.repository.names import FOLDER_NAME_RULE, can_name_folder
+from app.repository.served import Served
+from app.repository.store import Store
+from engine.errors import EngineError, Refusal
 
-UNLOADED = "unloaded"
-NOT_CHOSEN = "left out by version_policy"
-
-
-@dataclass
-class Entry:
-    """One model. Both tables have the oldest version first."""
-
-    name: str
-    served: dict[str, Served] = field(default_factory=dict)
-    reasons: dict[str, str] = field(default_factory=dict)  # why each other version does not serve
-    reason: str = ""  # why none does
-    is_override: bool = False  # a load request gave its config or files
-    files: tempfile.TemporaryDirectory[str] | None = None  # those files
-
-    def find(self, version: str | None) -> Served:
-        if version is None:
-            if self.served:
-                return next(reversed(self.served.values()))
-            raise NotReady(f"model {self.name!r} is not ready: {self.reason}")
-        if version in self.served:
-            return self.served[version]
-        reason = self.reasons.get(version, "no such version")
-        fault = NotFound if version not in self.reasons or reason == NOT_CHOSEN else NotReady
-        raise fault(
-            f"version {version!r} of model {self.name!r} is not served ({reason}); "
-            f"the ready versions are {list(self.served)}"
-        )
+WATCH_SECONDS = 1.0  # between looks at the disk when no request makes one
 
 
 class Registry:
-    def __init__(self, store: Store, pool: Pool, settings: Settings) -> None:
-        self._store, self._pool, self._settings = store, pool, settings
+    def __init__(self, store: Store, loader: Loader, devices: int) -> None:
+        self._store, self._loader = store, loader
+        self.started = asyncio.Event()  # all that was on disk at the start has loaded, or failed
         self._entries: dict[str, Entry] = {}
-        self._stale: dict[str, int] = {}  # changed on disk, with a number that tells changes apart
-        self._changes = itertools.count()
+        self._changes = Counter[str]()  # on disk, of each model
+        self._stale: set[str] = set()
         self._looked_this_turn = False
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._loads: dict[tuple[str, str], asyncio.Task[None]] = {}
+        self._turns = asyncio.Semaphore(devices)
+        self._has_spare_device = devices > 1
 
-    async def open(self) -> None:
-        """Load everything on disk. A broken model is logged, and listed with its reason."""
+    @asynccontextmanager
+    async def opened(self) -> AsyncIterator[None]:
+        """The models load meanwhile. A broken one is logged, and listed with its reason."""
         self._store.sweep()
         self._store.changed_names()
-        turns = asyncio.Semaphore(self._pool.settings.device_count)
+        for name in self._store.names():
+            if can_name_folder(name):
+                self._stale.add(name)
+            else:
+                log.warning("skipping a folder that cannot name a model", extra={"folder": name})
+        watcher = asyncio.create_task(self._watch())
+        try:
+            yield
+        finally:
+            tasks = [watcher, *self._loads.values()]
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+            for name in list(self._entries):
+                self.swap(name, None)
+            await self._loader.retired(busy_too=True)
 
-        async def load(name: str, progress: str) -> None:
-            async with turns:
-                log.info("loading", extra={"model": name, "progress": progress})
-                await self._follow_disk(name)
-
-        names = self._store.names()
-        for name in itertools.filterfalse(MODEL_NAME.fullmatch, names):
-            log.warning("skipping a folder that cannot name a model", extra={"folder": name})
-        names = list(filter(MODEL_NAME.fullmatch, names))
-        await asyncio.gather(*(load(n, f"{at}/{len(names)}") for at, n in enumerate(names, 1)))
-
-    def close(self) -> None:
-        for entry in self._entries.values():
-            if entry.files:
-                entry.files.cleanup()
+    # Looking up.
 
     def current(self, name: str) -> Entry | None:
         """None if there is no such model, or it has to catch up with the disk first."""
@@ -96,186 +71,144 @@ class Registry:
             asyncio.get_running_loop().call_soon(setattr, self, "_looked_this_turn", False)
         return None if name in self._stale else self._entries.get(name)
 
-    async def entry(self, name: str) -> Entry:
-        if not self.current(name):
-            await self._freshen(name)
-        if name not in self._entries:
-            raise UnknownModel(f"there is no model {name!r}; GET /v2/models lists them")
-        return self._entries[name]
+    async def entry(self, name: str, version: str | None = None) -> Entry:
+        """It waits if that version, or else the default, is loading, and for no other."""
+        while entry := self.current(name) or await self.fresh(name):
+            wanted = version or entry.default
+            if not wanted or entry.reasons.get(wanted) != LOADING:
+                return entry
+            await asyncio.wait([self._load(name, wanted)])
+        raise UnknownModel(f"there is no model {name!r}; GET /v2/models lists them")
+
+    async def fresh(self, name: str) -> Entry | None:
+        """In step with the disk, but with no wait for any load."""
+        self._notice_changes()
+        if name in self._stale:
+            async with self.lock(name):
+                if name in self._stale:
+                    await self.follow_disk(name)
+        return self._entries.get(name)
 
     async def entries(self) -> list[Entry]:
         """With the folders that were copied in since the start, which wait for a load."""
-        self._notice_changes()
-        for name in list(self._stale):
-            await self._freshen(name)
-        on_disk = filter(MODEL_NAME.fullmatch, self._store.names())
-        entries = {name: Entry(name, reason="not loaded") for name in on_disk} | self._entries
+        await self._catch_up()
+        if self.started.is_set():
+            await self._finish_loads()
+        entries = {
+            name: Entry(name, fault="not loaded" if can_name_folder(name) else FOLDER_NAME_RULE)
+            for name in filter(str.isprintable, self._store.names())
+        } | self._entries
         return [entries[name] for name in sorted(entries)]
 
     def serving(self) -> list[Served]:
         """As things stand, without waiting for any load."""
         return [served for entry in self._entries.values() for served in entry.served.values()]
 
-    async def upload(self, name: str, staged: Path, record: VersionRecord) -> tuple[Served, bool]:
-        """The version that has these files, and whether it is new."""
-        record = await asyncio.to_thread(seal, staged, record)
-        async with self._lock(name):
-            if version := self._store.latest_like(name, record):
-                await self._follow_disk(name, wake=True)
-                if name in self._entries and version in self._entries[name].served:
-                    return self._entries[name].served[version], False
-        await asyncio.to_thread(self._store.check_room, name)
-        shared = await asyncio.to_thread(Config.read, self._store.root / name)
-        spec, config = await asyncio.to_thread(locate, name, staged, shared)
-        served = await load_version(self._pool, replace(spec, version=""), config, self._settings)
-        async with self._lock(name):
-            try:
-                served.check_text_options()
-                version = await asyncio.to_thread(self._store.add_version, name, staged)
-            except BaseException:
-                await self._pool.unload(served.model)
-                raise
-            served.move(self._store.root / name / version)
-            log.info("uploaded", extra=served.model.labels)
-            await self._follow_disk(name, wake=True, uploaded=served)
-        return served, True
+    @property
+    def names(self) -> set[str]:
+        return set(self._entries)
 
-    async def delete(self, name: str, version: str | None) -> list[str]:
-        async with self._lock(name):
-            entry = self._entries.get(name, Entry(name))
-            if entry.files and not version:  # a load request brought it, and the disk may lack it
-                await self._swap(name, None)
-                if not (self._store.root / name).exists():
-                    return list(entry.served)
-            versions = await asyncio.to_thread(self._store.check_removable, name, version)
-            self._stale[name] = next(self._changes)  # requests wait, and then see what is left
-            try:
-                if not entry.files:
-                    kept = {v: served for v, served in entry.served.items() if v not in versions}
-                    await self._swap(name, replace(entry, served=kept))
-                await asyncio.to_thread(self._store.remove, name, version)
-            finally:
-                await self._follow_disk(name)
-        log.info("deleted", extra={"model": name, "versions": versions})
-        return versions
+    # Changing.
 
-    async def load(self, name: str, config: str | None, files: Mapping[str, str]) -> None:
-        """Triton's load: read everything afresh, and if any of it fails, change nothing."""
-        check_model_name(name)
-        async with self._lock(name):
-            self._notice_changes()
-            seen, folder = self._stale.get(name), self._store.root / name
-            await asyncio.to_thread(self._store.wait_for_changes)
-            entry = Entry(name, is_override=bool(config or files))
-            with ExitStack() as on_failure:
-                if files:
-                    if len(self._entries.keys() - {name}) >= self._settings.max_models:
-                        raise Conflict(self._settings.over_limit("max_models", "one more model"))
-                    entry.files = tempfile.TemporaryDirectory(prefix="ipuserve-")
-                    folder = Path(on_failure.enter_context(entry.files))
-                    await asyncio.to_thread(write_encoded, files, folder, self._settings)
-                elif not folder.is_dir():
-                    raise NotFound(f"there is no model {name!r} in the repository")
-                if failures := await self._fill(entry, folder, config, reuse={}):
-                    await asyncio.gather(
-                        *(self._pool.unload(s.model) for s in entry.served.values())
-                    )
-                    raise failures[0]
-                on_failure.pop_all()
-            await self._swap(name, entry, seen)
-
-    async def unload(self, name: str) -> None:
-        await self.entry(name)
-        async with self._lock(name):
-            versions = version_numbers(self._store.root / name)
-            unloaded = Entry(name, reasons=dict.fromkeys(versions, UNLOADED), reason=UNLOADED)
-            await self._swap(name, unloaded)
-
-    def _lock(self, name: str) -> asyncio.Lock:
+    def lock(self, name: str) -> asyncio.Lock:
         return self._locks.setdefault(name, asyncio.Lock())
 
-    def _notice_changes(self) -> None:
-        for name in self._store.changed_names():
-            self._stale[name] = next(self._changes)
-
-    async def _freshen(self, name: str) -> None:
-        if name in self._stale:
-            async with self._lock(name):
-                if name in self._stale:
-                    await self._follow_disk(name)
-
-    async def _follow_disk(
-        self, name: str, *, wake: bool = False, uploaded: Served | None = None
-    ) -> None:
-        """Serve what the disk holds now. An unloaded model stays so until it gains a version."""
+    def changes_so_far(self, name: str) -> int:
+        """Call it before reading the model's folder, and give `swap` the number."""
         self._notice_changes()
-        seen, folder = self._stale.get(name), self._store.root / name
+        return self._changes[name]
+
+    async def follow_disk(
+        self, name: str, *, wake: bool = False, loaded: Served | None = None
+    ) -> None:
+        """Serve what the disk holds now, with the lock held. `loaded` is a version that need not
+        be loaded again. An unloaded model stays so until it is woken or gains a version."""
+        seen, folder = self.changes_so_far(name), self._store.root / name
         await asyncio.to_thread(self._store.wait_for_changes)
         old, versions = self._entries.get(name, Entry(name)), version_numbers(folder)
         entry: Entry | None = None
-        if versions and old.reason == UNLOADED and not wake and old.reasons.keys() >= {*versions}:
+        if versions and old.fault == UNLOADED and not wake and old.reasons.keys() >= {*versions}:
             entry = replace(old, reasons=dict.fromkeys(versions, UNLOADED))
         elif folder.is_dir():
-            reuse = {} if old.is_override else dict(old.served)
-            if uploaded:
-                reuse[uploaded.version] = uploaded
-            await self._fill(entry := Entry(name), folder, None, reuse)
-        await self._swap(name, entry, seen)
-        if uploaded and not (entry and uploaded.version in entry.served):
-            await self._pool.unload(uploaded.model)  # another server has deleted it already
-
-    async def _fill(
-        self, entry: Entry, folder: Path, config: str | None, reuse: Mapping[str, Served]
-    ) -> list[EngineError]:
-        """Load into `entry` the uploaded versions and those that the config chooses."""
-        failures: list[EngineError] = []
-
-        def fail(version: str | None, error: EngineError | OSError) -> str:
-            if isinstance(error, OSError):
-                error = InvalidModel(f"its files cannot be read: {error.strerror}")
-            if isinstance(error, InternalError):
-                bugs.report(error, model=entry.name, version=version)
-            failures.append(error)
-            fields = {"model": entry.name, "version": version, "reason": str(error)}
-            log.error("could not load", extra=fields)
-            return str(error)
-
-        def choose() -> tuple[Config, list[str]]:
-            shared = Config.from_json(config, folder) if config else Config.read(folder)
-            copied = [v for v in versions if not (folder / v / RECORD_FILE).exists()]
-            chosen = shared.choose_versions(copied)
-            return shared, [v for v in versions if v in chosen or v not in copied]
-
-        versions = version_numbers(folder)
-        try:
-            shared, chosen = await asyncio.to_thread(choose)
-            if not chosen:
-                raise InvalidModel(f"it has no version to serve, such as 1/{MODEL_FILE}")
-        except (EngineError, OSError) as error:
-            entry.reason = fail(None, error)
-            entry.served = {v: reuse[v] for v in versions if v in reuse}
-            entry.reasons = {v: entry.reason for v in versions if v not in reuse}
-            return failures
-        entry.reasons = {version: NOT_CHOSEN for version in versions if version not in chosen}
-        for version in chosen:
             try:
-                if (served := reuse.get(version)) is None:
-                    located = await asyncio.to_thread(locate, entry.name, folder / version, shared)
-                    served = await load_version(self._pool, *located, self._settings)
-                entry.served[version] = served
-            except (EngineError, OSError) as error:
-                entry.reason = entry.reasons[version] = fail(version, error)
-        return failures
+                entry = await asyncio.to_thread(Entry.read, name, folder)
+                wanted = entry.loading
+            except EngineError as error:  # what serves goes on, in the order that it had
+                fault, wanted = log_failure(name, None, error), versions
+                entry = Entry(name, reasons=dict.fromkeys(versions, fault), fault=fault)
+                entry.succession = [version for version in old.succession if version in versions]
+                entry.staged = [version for version in old.staged if version in versions]
+            for served in [loaded, *([] if old.is_override else old.served.values())]:
+                if served and served.version in wanted and served.version not in entry.served:
+                    entry.add(served)
+        if loaded and not (entry and loaded.version in entry.served):
+            self._loader.retire([loaded])  # another server has deleted it already
+        self.swap(name, entry, seen)
 
-    async def _swap(self, name: str, entry: Entry | None, seen: int | None = None) -> None:
-        """`seen` is the change on disk that `entry` takes in."""
+    def swap(self, name: str, entry: Entry | None, seen: int | None = None) -> None:
+        """With the lock held. `entry` takes in the first `seen` changes on disk."""
         old = self._entries.pop(name, Entry(name))
         if entry:
             self._entries[name] = entry
-        if self._stale.get(name) == seen:
-            self._stale.pop(name, None)
-        for served in old.served.values():
-            if not (entry and entry.served.get(served.version) is served):
-                await self._pool.unload(served.model)
-        if old.files:
-            await asyncio.to_thread(old.files.cleanup)
+        if seen == self._changes[name]:
+            self._stale.discard(name)
+        elif seen is not None:
+            self._stale.add(name)
+        kept, loading = (entry.served.values(), entry.loading) if entry else ((), [])
+        self._loader.retire([it for it in old.served.values() if it not in kept], old.files)
+        for version in old.loading:
+            if version not in loading and (load := self._loads.pop((name, version), None)):
+                load.cancel()
+        if self._has_spare_device:  # a lone one would keep every model waiting, maybe for nothing
+            for version in reversed(loading):
+                self._load(name, version)
+
+    def _load(self, name: str, version: str) -> asyncio.Task[None]:
+        """The one load of a version that is LOADING. It is cancelled if that ceases to be so."""
+
+        async def load() -> None:
+            folder, config = self._store.root / name / version, self._entries[name].config
+            try:
+                async with self._turns:
+                    log.info("loading", extra={"model": name, "version": version})
+                    served = await self._loader.load_folder(name, folder, config)
+            except Exception as error:
+                self._entries[name].reasons[version] = log_failure(name, version, error)
+            else:
+                self._entries[name].add(served)
+            del self._loads[name, version]
+
+        if (name, version) not in self._loads:
+            self._loads[name, version] = asyncio.create_task(load())
+        return self._loads[name, version]
+
+    async def _finish_loads(self) -> None:
+        entries = self._entries.values()
+        if loads := [self._load(it.name, v) for it in entries for v in reversed(it.loading)]:
+            await asyncio.wait(loads)
+
+    def _notice_changes(self) -> None:
+        for name in self._store.changed_names():
+            self._changes[name] += 1
+            self._stale.add(name)
+
+    async def _catch_up(self) -> None:
+        self._notice_changes()
+        for name in sorted(self._stale):
+            await self.fresh(name)
+
+    async def _watch(self) -> None:
+        """Even with no requests, let go of what another server deletes, and load what it adds."""
+        while True:
+            try:
+                await self._catch_up()
+                if not self.started.is_set():
+                    await self._finish_loads()
+                    self.started.set()
+                if self._store.unrecorded:
+                    await asyncio.to_thread(self._store.record_removals)
+            except (OSError, Refusal):
+                pass  # the folder is still full, or is out of reach, as any request will find
+            except Exception as error:
+                bugs.report(error)
+            await asyncio.sleep(WATCH_SECONDS)

@@ -4,14 +4,15 @@ import asyncio
 import uuid
 from dataclasses import replace
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from app.errors import Conflict, NotFound
-from app.pool import Pool, Scheduling
+from app.pool import Scheduling
 from app.repository.config import Config
+from app.repository.loader import Loader
 from app.repository.records import SessionRecord
-from app.repository.served import Served, load_version, locate
+from app.repository.served import Served, locate
 from app.repository.store import Store
-from app.settings import Settings
 
 
 class Session(NamedTuple):
@@ -23,10 +24,10 @@ class Session(NamedTuple):
 class Sessions:
     """One that another server made, or that predates a restart, is loaded on first use."""
 
-    def __init__(self, store: Store, pool: Pool, settings: Settings) -> None:
-        self._store, self._pool, self._settings = store, pool, settings
+    def __init__(self, store: Store, loader: Loader) -> None:
+        self._store, self._loader = store, loader
         self._loaded: dict[str, Session] = {}
-        self._loading = asyncio.Lock()
+        self._loading: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def create(self, record: SessionRecord) -> Session:
         self._store.check_session_room()
@@ -34,7 +35,7 @@ class Sessions:
         try:
             await asyncio.to_thread(self._store.add_session, session.id, record)
         except BaseException:
-            await self._pool.unload(session.served.model)
+            self._loader.retire([session.served])
             raise
         self._loaded[session.id] = session
         return session
@@ -42,20 +43,20 @@ class Sessions:
     async def find(self, id: str) -> Session:
         if id in self._loaded and self._store.has_session(id):
             return self._loaded[id]
-        await self._drop_deleted()
+        self._drop_deleted()
         if (record := self._store.session(id)) is None:
             raise NotFound(f"there is no session {id!r}")
-        async with self._loading:
+        async with self._loading.setdefault(id, asyncio.Lock()):
             if id not in self._loaded:
                 self._loaded[id] = await self._load(id, record)
             return self._loaded[id]
 
     async def delete(self, id: str) -> None:
         await asyncio.to_thread(self._store.remove_session, id)
-        await self._drop_deleted()
+        self._drop_deleted()
 
     async def _load(self, id: str, record: SessionRecord) -> Session:
-        await self._drop_deleted()
+        self._drop_deleted()
         folder = self._store.root / record.model / record.version
         if not folder.is_dir():
             raise Conflict(f"version {record.version} of {record.model!r} is not in the repository")
@@ -68,10 +69,9 @@ class Sessions:
             scheduling=Scheduling(),
             folder=None,
         )
-        served = await load_version(self._pool, spec, Config(folder), self._settings)
+        served = await self._loader.load(spec, Config(folder))
         return Session(id, record, served)
 
-    async def _drop_deleted(self) -> None:
+    def _drop_deleted(self) -> None:
         gone = self._loaded.keys() - self._store.session_ids()
-        for session in [self._loaded.pop(id) for id in gone]:
-            await self._pool.unload(session.served.model)
+        self._loader.retire([self._loaded.pop(id).served for id in gone])

@@ -1,15 +1,17 @@
 """The repository on disk, which several servers may share.
 
     <name>/config.pbtxt, <name>/<version>/model.onnx    Triton's layout
+    <name>/ipuserve.json                                the default and the staged versions
     <name>/<version>/ipuserve.json                      an upload's options and digest
     .ipuserve/models/<name>.json                        the last version number given
     .ipuserve/sessions/<id>.json
     .ipuserve/changes                                   a line with the name of each changed model
-    .staging-*/                                         files on their way in or out
+    .staging-*/, .deleted-*/                            files on their way in, and out
 
 Every change is one rename, made under a lock on `changes`. Its methods block.
 """
 
+import errno
 import fcntl
 import hashlib
 import os
@@ -20,12 +22,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from app.errors import Conflict, NotFound
-from app.repository.names import MODEL_NAME, SESSION_ID, VERSION
-from app.repository.records import ModelRecord, SessionRecord, VersionRecord, flush
+from app.repository.journal import Journal
+from app.repository.layout import RECORD_FILE, version_numbers
+from app.repository.names import SESSION_ID, can_name_folder
+from app.repository.records import ModelRecord, Rollout, SessionRecord, VersionRecord, flush
+from app.repository.trash import discard, empty_trash
 from app.settings import Settings
 from engine.errors import InvalidModel
 
-CONFIG_FILE, RECORD_FILE = "config.pbtxt", "ipuserve.json"
+DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class Store:
@@ -33,8 +38,8 @@ class Store:
         self.root = settings.repository.absolute()
         self._settings = settings
         self._own = self.root / ".ipuserve"
-        self._journal = self._own / "changes"
-        self._journal_read = 0  # bytes
+        self._journal = Journal(self._own / "changes")
+        self.unrecorded: dict[str, int] = {}  # removals from a full disk, with the last version
 
     def names(self) -> list[str]:
         """Of every folder that is not hidden, whether or not it can name a model."""
@@ -42,21 +47,12 @@ class Store:
 
     def changed_names(self) -> list[str]:
         """The models that any server has changed since the last call. One `stat` if none."""
-        try:
-            if self._journal.stat().st_size == self._journal_read:
-                return []
-        except FileNotFoundError:
-            return []
-        with self._journal.open("rb") as journal:
-            journal.seek(self._journal_read)
-            lines, end, _ = journal.read().rpartition(b"\n")
-        self._journal_read += len(lines + end)
-        return list(filter(MODEL_NAME.fullmatch, lines.decode("latin-1").split()))
+        names, has_gap = self._journal.news()
+        return names + [path.stem for path in self._own.glob("models/*.json")] if has_gap else names
 
     def wait_for_changes(self) -> None:
         """Return once every change that `changed_names` has told of is made, or given up."""
-        with suppress(FileNotFoundError), self._journal.open("rb") as journal:
-            fcntl.flock(journal, fcntl.LOCK_SH)
+        self._journal.wait()
 
     def check_writable(self) -> None:
         if not os.access(self.root, os.W_OK):
@@ -81,6 +77,7 @@ class Store:
             with suppress(OSError), (files.parent / "lock").open("ab") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 shutil.rmtree(files.parent)
+        empty_trash(self.root)
 
     def check_room(self, name: str) -> None:
         settings, versions = self._settings, len(version_numbers(self.root / name))
@@ -107,31 +104,68 @@ class Store:
                     return version
         return None
 
-    def add_version(self, name: str, staged: Path) -> str:
+    def add_version(self, name: str, files: Path, *, promote: bool = True) -> str:
         """Move sealed files into place, under the next number."""
         folder = self.root / name
+
+        def add_to(model: Path) -> None:
+            if not promote:  # first, so that it is never seen as the default
+                Rollout.of(model).staging(version).write(model / RECORD_FILE)
+            files.rename(model / version)
+            flush(model)
+
         with self._changing(name):
             self.check_room(name)
             version = str(self._claim(name, more=1))
             if folder.exists():
-                staged.rename(folder / version)
+                add_to(folder)
             else:  # the model and its first version appear together
                 with self.staging() as model:
-                    staged.rename(model / version)
-                    flush(model)
+                    add_to(model)
                     model.rename(folder)
-            flush(folder)
         return version
 
-    def check_removable(self, name: str, version: str | None) -> list[str]:
-        """The versions that would go."""
+    def promote(self, name: str, version: str) -> None:
         folder = self.root / name
-        if not (MODEL_NAME.fullmatch(name) and folder.is_dir()):
+        with self._changing(name):
+            versions = self.check_changeable(name, version)
+            self._claim(name)
+            Rollout.of(folder).promoting(version, versions).write(folder / RECORD_FILE)
+
+    def check_changeable(self, name: str, version: str | None) -> list[str]:
+        """All the model's versions."""
+        folder = self.root / name
+        if not (can_name_folder(name) and folder.is_dir()):
             raise NotFound(f"there is no model {name!r}")
         versions = version_numbers(folder)
         if version and version not in versions:
             raise NotFound(f"model {name!r} has no version {version!r}; it has {versions}")
         self.check_writable()
+        return versions
+
+    def remove(self, name: str, version: str | None) -> list[str]:
+        """Returns the versions that went. They are in the trash."""
+        versions = self._check_removable(name, version)
+        try:
+            with self._changing(name):
+                versions = self._check_removable(name, version)
+                self._claim(name)
+                self._discard(name, version)
+        except OSError as error:
+            if error.errno not in DISK_IS_FULL:
+                raise
+            self.unrecorded[name] = self._last_version(name)  # until this has made room
+            self._discard(name, version)
+        return [version] if version else versions
+
+    def record_removals(self) -> None:
+        for name in list(self.unrecorded):
+            with self._changing(name):
+                self._claim(name)
+            self.unrecorded.pop(name, None)
+
+    def _check_removable(self, name: str, version: str | None) -> list[str]:
+        versions = self.check_changeable(name, version)
         for id in self.session_ids():
             session = self.session(id)
             if session and session.model == name and version in (None, session.version):
@@ -139,18 +173,15 @@ class Store:
                     f"session {id} uses version {session.version} of model {name!r}; "
                     "delete the session first"
                 )
-        return [version] if version else versions
+        return versions
 
-    def remove(self, name: str, version: str | None) -> None:
+    def _discard(self, name: str, version: str | None) -> None:
         folder = self.root / name
-        with self.staging() as bin, self._changing(name):
-            self.check_removable(name, version)
-            self._claim(name, more=0)
-            if version and [path.name for path in folder.iterdir()] != [version]:
-                (folder / version).rename(bin / version)
-                flush(folder)
-            else:
-                folder.rename(bin / name)
+        if version and {path.name for path in folder.iterdir()} - {version, RECORD_FILE}:
+            discard(folder / version, self.root)
+            flush(folder)
+        else:
+            discard(folder, self.root)
 
     def session_ids(self) -> list[str]:
         return [path.stem for path in self._own.glob("sessions/*.json")]
@@ -184,36 +215,31 @@ class Store:
     def _session_file(self, id: str) -> Path:
         return self._own / "sessions" / f"{id}.json"
 
-    def _claim(self, name: str, more: int) -> int:
-        """Record the highest number that the model has ever had, plus `more`."""
-        path = self._own / "models" / f"{name}.json"
-        before = ModelRecord.read(path) or ModelRecord(last_version=0)
-        last = max([before.last_version, *map(int, version_numbers(self.root / name))]) + more
-        if last != before.last_version:
-            ModelRecord(last_version=last).write(path)
-        return last
+    def _model_file(self, name: str) -> Path:
+        return self._own / "models" / f"{name}.json"
+
+    def _last_version(self, name: str) -> int:
+        """The highest number that the model has ever had."""
+        record = ModelRecord.read(self._model_file(name)) or ModelRecord(last_version=0)
+        present = map(int, version_numbers(self.root / name))
+        return max(record.last_version, self.unrecorded.get(name, 0), *present)
+
+    def _claim(self, name: str, more: int = 0) -> int:
+        """Record the last version, plus `more`."""
+        record = ModelRecord(last_version=self._last_version(name) + more)
+        if record != ModelRecord.read(self._model_file(name)):
+            record.write(self._model_file(name))
+        return record.last_version
 
     @contextmanager
     def _changing(self, name: str | None = None) -> Iterator[None]:
-        """Keep other threads and servers out. They are told of a change before it is made, so
-        that neither a crash nor a full disk can hide it; see `wait_for_changes`."""
         self.check_writable()
         for part in ("models", "sessions"):
             (self._own / part).mkdir(parents=True, exist_ok=True)
-        with self._journal.open("a", encoding="ascii") as journal:
-            fcntl.flock(journal, fcntl.LOCK_EX)
-            if name:
-                print(name, file=journal, flush=True)
+        with self._journal.changing(name):
             yield
             flush(self._own)
             flush(self.root)
-
-
-def version_numbers(folder: Path) -> list[str]:
-    """Oldest first."""
-    for _, folders, _ in os.walk(folder):  # which gives nothing if the model has just gone
-        return sorted(filter(VERSION.fullmatch, folders), key=int)
-    return []
 
 
 def seal(staged: Path, record: VersionRecord) -> VersionRecord:

@@ -72,7 +72,9 @@ def test_every_route_has_the_key_of_its_role(server):
                 for key in ("wrong", "reader")
             )
             is_open = path == "/" or "/health/" in path
-            is_admin = path.endswith("load") or (method in ("put", "delete") and "models" in path)
+            is_admin = path.endswith(("load", "promote")) or (
+                method in ("put", "delete") and "models" in path
+            )
             assert (nobody == 401, reader == 403) == (not is_open, is_admin), (method, path)
 
 

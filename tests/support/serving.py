@@ -24,6 +24,15 @@ def factor_of(server, model):
     return server.infer(model, ROW)["y"][0, 0]
 
 
+def listed(server, name):
+    [model] = [model for model in server.get("/v2/models")["models"] if model["name"] == name]
+    return model
+
+
+def promote(server, name, version):
+    return server.http.post(f"/v2/models/{name}/versions/{version}/promote")
+
+
 def lay_out(folder, files):
     """Write text, bytes and models under their relative names."""
     for name, content in files.items():

@@ -8,7 +8,9 @@ from fastapi import Depends, Path, Request
 from app.http.access import Access
 from app.http.bodies import Bodies
 from app.pool import Pool
-from app.repository.registry import Entry, Registry
+from app.repository.entry import Entry
+from app.repository.manager import Manager
+from app.repository.registry import Registry
 from app.repository.served import Served
 from app.repository.sessions import Sessions
 from app.repository.store import Store
@@ -23,6 +25,7 @@ class Services:
     pool: Pool
     store: Store
     registry: Registry
+    manager: Manager
     sessions: Sessions
 
 
@@ -38,16 +41,18 @@ App = Annotated[Services, Depends(_services)]
 Name = Annotated[str, Path(examples=["add"])]
 
 
-async def _entry(name: Name, app: App) -> Entry:
-    return await app.registry.entry(name)
-
-
 async def _version(request: Request) -> str | None:
     return request.path_params.get("version")
 
 
-Model = Annotated[Entry, Depends(_entry)]
 Version = Annotated[str | None, Depends(_version)]
+
+
+async def _entry(name: Name, version: Version, app: App) -> Entry:
+    return await app.registry.entry(name, version)
+
+
+Model = Annotated[Entry, Depends(_entry)]
 
 
 async def _served(model: Model, version: Version) -> Served:

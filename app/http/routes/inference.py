@@ -42,7 +42,8 @@ async def infer(request: Request) -> Response:
     app, path = services(request), request.path_params
 
     async def find() -> Served:
-        return (await app.registry.entry(path["name"])).find(path.get("version"))
+        version = path.get("version")
+        return (await app.registry.entry(path["name"], version)).find(version)
 
     return await answer(request, app, find)
 

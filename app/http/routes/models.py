@@ -5,17 +5,17 @@ from typing import Any
 from fastapi import APIRouter
 
 from app.http.metrics import statistics
-from app.http.routes.dependencies import Model, ServedVersion, Version
+from app.http.routes.dependencies import App, Model, ServedVersion, Version
 from app.protocol.schemas import ModelMetadata
+from app.repository.entry import Entry
 from app.repository.reconcile import completed_config
-from app.repository.registry import Entry
 from app.repository.served import Served
 
 router = APIRouter(tags=["models"])
 
 
 def describe(model: Entry, served: Served) -> dict[str, Any]:
-    header = {"name": served.name, "versions": list(model.served), "platform": "onnx_onnxv1"}
+    header = {"name": served.name, "versions": model.versions, "platform": "onnx_onnxv1"}
     return header | served.interface.tensors()
 
 
@@ -25,7 +25,8 @@ async def metadata(model: Model, served: ServedVersion) -> Any:
 
 
 @router.get("/ready")
-async def model_ready(served: ServedVersion) -> dict[str, str | bool]:
+async def model_ready(served: ServedVersion, app: App) -> dict[str, str | bool]:
+    await app.pool.check(served.model)
     return {"name": served.name, "ready": True}
 
 

@@ -1,15 +1,17 @@
-"""Listing, uploading and deleting models, and Triton's index, load and unload."""
+"""Listing, uploading, promoting and deleting models, and Triton's index, load and unload."""
 
+from dataclasses import asdict
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Path, Query, Request, Response
 
-from app.http.routes.dependencies import ADMIN, App, Name, Version
+from app.http.routes.dependencies import ADMIN, App, Name, Services, Version
 from app.http.routes.models import describe
 from app.protocol import schemas
+from app.repository.entry import Entry
 from app.repository.names import check_model_name
 from app.repository.records import VersionRecord
-from app.repository.registry import Entry
+from app.repository.served import Served
 from app.repository.uploads import receive_upload
 from engine.errors import Refusal
 from engine.options import CompileOptions
@@ -22,27 +24,40 @@ _FILES = {"type": "object", "properties": {"file": {"type": "array", "items": _F
 _UPLOAD = {"application/octet-stream": {"schema": _FILE}, "multipart/form-data": {"schema": _FILES}}
 
 
+def _served_state(served: Served) -> schemas.VersionState:
+    model = served.model
+    return schemas.VersionState(
+        version=served.version,
+        state="UNAVAILABLE" if model.fault else "READY",
+        reason=model.fault,
+        batched=served.is_batched,
+        batching=model.batching,
+        options=asdict(model.spec.options) | asdict(model.spec.text),
+        tasks=model.text.tasks,
+        text_reason=model.text.reason,
+    )
+
+
 def _state(entry: Entry) -> schemas.ModelState:
-    details = [
-        schemas.VersionState(version=version, state="UNAVAILABLE", reason=reason)
+    details = {version: _served_state(served) for version, served in entry.served.items()} | {
+        version: schemas.VersionState(version=version, state="UNAVAILABLE", reason=reason)
         for version, reason in entry.reasons.items()
-    ] + [
-        schemas.VersionState(
-            version=version,
-            state="READY",
-            reason="",
-            batched=served.is_batched,
-            batching=served.model.batching,
-        )
-        for version, served in entry.served.items()
-    ]
+    }
+    reason = details[entry.default].reason if entry.default else entry.reason
     return schemas.ModelState(
         name=entry.name,
-        versions=list(entry.served),
-        state="READY" if entry.served else "UNAVAILABLE",
-        reason="" if entry.served else entry.reason,
-        details=sorted(details, key=lambda detail: int(detail.version)),
+        versions=[version for version in entry.served if not details[version].reason],
+        default=entry.default,
+        staged=entry.staged,
+        state="UNAVAILABLE" if reason else "READY",
+        reason=reason,
+        details=[details[version] for version in sorted(details, key=int)],
     )
+
+
+async def _described(app: Services, served: Served) -> dict[str, Any]:
+    entry = await app.registry.entry(served.name, served.version)
+    return describe(entry, served) | {"version": served.version}
 
 
 @router.get("/v2/models")
@@ -74,15 +89,26 @@ async def upload(
         content_type = request.headers.get("content-type", "")
         file = await receive_upload(chunks, content_type, staged, app.settings)
         record = VersionRecord(file=file, options=options.applied_to(defaults), text=options.text)
-        served, is_new = await app.registry.upload(name, staged, record)
+        served, is_new = await app.manager.upload(name, staged, record, promote=options.promote)
     response.status_code = 201 if is_new else 200
-    return describe(await app.registry.entry(name), served) | {"version": served.version}
+    return await _described(app, served)
+
+
+@router.post(
+    "/v2/models/{name}/versions/{version}/promote",
+    dependencies=ADMIN,
+    response_model=schemas.Uploaded,
+    response_model_exclude_unset=True,
+)
+async def promote(name: Name, version: Annotated[str, Path(examples=["1"])], app: App) -> Any:
+    """Make this version the default, to roll it out or to roll back to it."""
+    return await _described(app, await app.manager.promote(name, version))
 
 
 @model_router.delete("", dependencies=ADMIN)
 async def delete(name: Name, version: Version, app: App) -> schemas.Deleted:
     """Unload and remove one version, or all. Their numbers are not used again."""
-    return schemas.Deleted(name=name, versions=await app.registry.delete(name, version))
+    return schemas.Deleted(name=name, versions=await app.manager.delete(name, version))
 
 
 @router.post(
@@ -112,10 +138,10 @@ async def load(name: Name, request: Request, app: App) -> None:
     if unknown := [key for key in parameters if not key.startswith("file:")]:
         raise Refusal(f"unknown parameters {unknown}; load takes 'config' and 'file:<path>'")
     files = {key.removeprefix("file:"): text for key, text in parameters.items()}
-    await app.registry.load(name, config, files)
+    await app.manager.load(name, config, files)
 
 
 @router.post("/v2/repository/models/{name}/unload", dependencies=ADMIN, response_class=Response)
 async def unload(name: Name, app: App) -> None:
     """Stop serving the model, once accepted requests have finished. Its files stay."""
-    await app.registry.unload(name)
+    await app.manager.unload(name)

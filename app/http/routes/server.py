@@ -33,9 +33,11 @@ async def live() -> dict[str, bool]:
 
 @router.get("/v2/health/ready")
 async def ready(app: App) -> dict[str, bool]:
-    """A broken model does not make the server unready."""
+    """Once the models that it started with have loaded. A broken one does not hold it back."""
     if not app.pool.ready:
         raise NotReady("the server is stopping")
+    if not app.registry.started.is_set():
+        raise NotReady("the server is loading its models; GET /v2/models shows which")
     return {"ready": True}
 
 

@@ -31,7 +31,7 @@ def _describe(session: Session) -> dict[str, Any]:
 async def create_session(request: Request, app: App) -> Any:
     """The session keeps its version, and lasts until it is deleted."""
     asked = await app.bodies.parse(request, schemas.SessionRequest)
-    model = await app.registry.entry(asked.model)
+    model = await app.registry.entry(asked.model, asked.version)
     served = model.find(asked.version)
     if model.files:
         raise Conflict(f"model {model.name!r} came in a load request and is not stored; PUT it")

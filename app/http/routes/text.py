@@ -33,7 +33,7 @@ router = text_router()
 @router.get("/v1/models")
 async def text_models(app: App) -> text.Models:
     """Those whose default version has a task. /v2/models lists all."""
-    versions = [entry.find(None) for entry in await app.registry.entries() if entry.served]
+    versions = [entry.find(None) for entry in await app.registry.entries() if not entry.reason]
     return text.Models(
         data=[
             text.Model(id=served.name, created=served.model.modified, tasks=tasks)

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from app.errors import Conflict
-from app.repository.store import Store, version_numbers
+from app.repository.layout import version_numbers
+from app.repository.store import Store
 from app.settings import Settings
 from tests.support.serving import lay_out
 

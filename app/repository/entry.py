@@ -1,0 +1,104 @@
+"""One model: what its folder says should serve, and what does."""
+
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from app.errors import NotFound, NotReady
+from app.logs import bugs, log
+from app.repository.config import Config
+from app.repository.layout import MODEL_FILE, RECORD_FILE, version_numbers
+from app.repository.records import Rollout
+from app.repository.served import Served
+from engine.errors import EngineError, InternalError, InvalidModel, unreadable
+
+LOADING = "loading"
+UNLOADED = "unloaded"
+NOT_CHOSEN = "left out by version_policy"
+
+
+@dataclass
+class Entry:
+    name: str
+    config: Config | None = None  # of the model as a whole. None if its folder could not be read.
+    served: dict[str, Served] = field(default_factory=dict)
+    reasons: dict[str, str] = field(default_factory=dict)  # why each other version does not serve
+    fault: str = ""  # of the model as a whole
+    succession: list[str] = field(default_factory=list)  # see `Rollout.succession`
+    staged: list[str] = field(default_factory=list)
+    is_override: bool = False  # a load request gave its config or files
+    files: tempfile.TemporaryDirectory[str] | None = None  # those files
+
+    @classmethod
+    def read(cls, name: str, folder: Path, config_json: str | None = None) -> Self:
+        """Every version that should serve is LOADING: the uploaded ones, the one that was last
+        promoted, and those that the config chooses of the rest."""
+        versions = version_numbers(folder)
+        try:
+            rollout = Rollout.of(folder)  # after the versions, as one is staged before it appears
+            config = Config.from_json(config_json, folder) if config_json else Config.read(folder)
+            copied = [v for v in versions if not (folder / v / RECORD_FILE).exists()]
+        except OSError as error:
+            raise unreadable("its files", error) from error
+        left_out = {*copied} - {*config.choose_versions(copied), *rollout.defaults[-1:]}
+        if left_out.issuperset(versions):
+            raise InvalidModel(f"it has no version to serve, such as 1/{MODEL_FILE}")
+        return cls(
+            name,
+            config,
+            reasons={v: NOT_CHOSEN if v in left_out else LOADING for v in versions},
+            succession=rollout.succession(versions),
+            staged=[version for version in versions if version in rollout.staged],
+        )
+
+    @property
+    def loading(self) -> list[str]:
+        return [version for version, reason in self.reasons.items() if reason == LOADING]
+
+    @property
+    def versions(self) -> list[str]:
+        """Those that a request may name, oldest first. It waits for one that is loading."""
+        return sorted([*self.served, *self.loading], key=int)
+
+    @property
+    def default(self) -> str | None:
+        for version in reversed(self.succession):
+            if version in self.served or self.reasons.get(version) == LOADING:
+                return version
+        return None
+
+    @property
+    def reason(self) -> str:
+        """Why a request that names no version cannot be served now, if it cannot."""
+        if default := self.default:
+            return self.reasons.get(default, "")
+        faults = [why for v in self.succession if (why := self.reasons[v]) != NOT_CHOSEN]
+        only_staged = f"it has only the staged versions {self.staged}; name one, or promote it"
+        return self.fault or (faults[-1] if faults else only_staged)
+
+    def find(self, version: str | None) -> Served:
+        if served := self.served.get(version or self.default or ""):
+            return served
+        if version is None:
+            raise NotReady(f"model {self.name!r} is not ready: {self.reason}")
+        reason = self.reasons.get(version, "no such version")
+        fault = NotFound if version not in self.reasons or reason == NOT_CHOSEN else NotReady
+        raise fault(
+            f"version {version!r} of model {self.name!r} is not served ({reason}); "
+            f"the ready versions are {list(self.served)}"
+        )
+
+    def add(self, served: Served) -> None:
+        del self.reasons[served.version]
+        self.served[served.version] = served
+        self.served = {version: self.served[version] for version in sorted(self.served, key=int)}
+
+
+def log_failure(name: str, version: str | None, error: Exception) -> str:
+    """Returns the reason that the model or version is listed with."""
+    if isinstance(error, InternalError) or not isinstance(error, EngineError):
+        bugs.report(error, model=name, version=version)
+        error = InternalError()
+    log.error("could not load", extra={"model": name, "version": version, "reason": str(error)})
+    return str(error)

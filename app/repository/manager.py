@@ -1,0 +1,164 @@
+"""What an operator does to models: upload, promote and delete, and Triton's load and unload.
+
+Each loads what it needs before it changes anything, so that no request fails or waits for it.
+"""
+
+import asyncio
+import tempfile
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from app.errors import Conflict, NotFound
+from app.logs import log
+from app.repository.config import Config
+from app.repository.entry import UNLOADED, Entry, log_failure
+from app.repository.layout import version_numbers
+from app.repository.loader import Loader
+from app.repository.names import can_name_folder, check_model_name
+from app.repository.records import VersionRecord
+from app.repository.registry import Registry
+from app.repository.served import Served, locate
+from app.repository.store import Store, seal
+from app.repository.trash import empty_trash
+from app.repository.uploads import write_encoded
+from app.settings import Settings
+from engine.errors import EngineError
+
+
+class Manager:
+    def __init__(
+        self, store: Store, registry: Registry, loader: Loader, settings: Settings
+    ) -> None:
+        self._store, self._registry, self._loader = store, registry, loader
+        self._settings = settings
+
+    async def upload(
+        self, name: str, files: Path, record: VersionRecord, *, promote: bool
+    ) -> tuple[Served, bool]:
+        """The version that has these files, and whether it is new."""
+        store, registry = self._store, self._registry
+        record = await asyncio.to_thread(seal, files, record)
+        if version := store.latest_like(name, record):
+            async with registry.lock(name):
+                await registry.follow_disk(name, wake=True)
+            entry = await registry.entry(name, version)
+            if (served := entry.served.get(version)) and not served.model.fault:
+                if promote and entry.default != version:
+                    served = await self.promote(name, version)
+                return served, False
+        await asyncio.to_thread(store.check_room, name)
+        shared = await asyncio.to_thread(Config.read, store.root / name)
+        spec, config = await asyncio.to_thread(locate, name, files, shared)
+        served = await self._loader.load(replace(spec, version=""), config)
+
+        def add() -> None:
+            served.check_text_options()
+            served.move(store.root / name / store.add_version(name, files, promote=promote))
+
+        await self._commit(name, add, served)
+        log.info("uploaded", extra={**served.model.labels, "staged": not promote})
+        return served, True
+
+    async def promote(self, name: str, version: str) -> Served:
+        entry = await self._registry.fresh(name)
+        if entry and entry.files:
+            raise Conflict(f"model {name!r} came in a load request and is not stored; PUT it")
+        await asyncio.to_thread(self._store.check_changeable, name, version)
+        if entry and version in entry.loading:
+            entry = await self._registry.entry(name, version)
+        served = entry.served.get(version) if entry and not entry.is_override else None
+        loaded = None
+        if served is None or served.model.fault:
+            served = loaded = await self._loader.load_folder(
+                name, self._store.root / name / version
+            )
+        await self._commit(name, partial(self._store.promote, name, version), loaded)
+        log.info("promoted", extra=served.model.labels)
+        return served
+
+    async def _commit(self, name: str, change: Callable[[], None], loaded: Served | None) -> None:
+        async with self._registry.lock(name):
+            try:
+                await asyncio.to_thread(change)
+            except BaseException:
+                self._loader.retire([loaded] if loaded else [])
+                raise
+            await self._registry.follow_disk(name, wake=True, loaded=loaded)
+        await self._loader.retired(name)
+
+    async def delete(self, name: str, version: str | None) -> list[str]:
+        """Requests that were accepted finish, and the files go when they have."""
+        entry = await self._registry.fresh(name)
+        async with self._registry.lock(name):
+            if entry and entry.files and not version and not (self._store.root / name).exists():
+                versions = entry.versions  # a load request brought it
+            else:
+                versions = await asyncio.to_thread(self._store.remove, name, version)
+            await self._registry.follow_disk(name)
+        await self._loader.retired(name)
+        await asyncio.to_thread(empty_trash, self._store.root)
+        log.info("deleted", extra={"model": name, "versions": versions})
+        return versions
+
+    async def load(self, name: str, config: str | None, files: Mapping[str, str]) -> None:
+        """Triton's load: read everything afresh, and if any of it fails, change nothing."""
+        registry, folder, temporary = self._registry, self._store.root / name, None
+        if files or not (can_name_folder(name) and folder.is_dir()):
+            check_model_name(name)
+        seen = registry.changes_so_far(name)
+        await asyncio.to_thread(self._store.wait_for_changes)
+        with ExitStack() as on_failure:
+            if files:
+                if len(registry.names - {name}) >= self._settings.max_models:
+                    raise Conflict(self._settings.over_limit("max_models", "one more model"))
+                temporary = tempfile.TemporaryDirectory(prefix="ipuserve-")
+                folder = Path(on_failure.enter_context(temporary))
+                await asyncio.to_thread(write_encoded, files, folder, self._settings)
+            elif not folder.is_dir():
+                raise NotFound(f"there is no model {name!r} in the repository")
+            entry = await self._load_all(name, folder, config)
+            entry.is_override, entry.files = bool(config or files), temporary
+            on_failure.pop_all()
+        async with registry.lock(name):
+            registry.swap(name, entry, seen)
+        await self._loader.retired(name)
+
+    async def _load_all(self, name: str, folder: Path, config: str | None) -> Entry:
+        old, entry, version = await self._registry.fresh(name) or Entry(name), Entry(name), None
+        try:
+            entry = await asyncio.to_thread(Entry.read, name, folder, config)
+            _check_policy(entry, old)
+            for version in entry.loading:
+                entry.add(await self._loader.load_folder(name, folder / version, entry.config))
+        except BaseException as error:
+            self._loader.retire(entry.served.values())
+            if isinstance(error, EngineError):
+                log_failure(name, version, error)
+            raise
+        for version, served in entry.served.items():
+            if version in old.served and served.is_like(old.served[version]):
+                served.model.stats = old.served[version].model.stats
+        return entry
+
+    async def unload(self, name: str) -> None:
+        """Returns when the accepted requests have finished."""
+        if entry := await self._registry.fresh(name):
+            async with self._registry.lock(name):
+                reasons = dict.fromkeys(version_numbers(self._store.root / name), UNLOADED)
+                unloaded = Entry(name, entry.config, reasons=reasons, fault=UNLOADED)
+                unloaded.staged = entry.staged
+                self._registry.swap(name, unloaded)
+            await self._loader.retired(name, busy_too=True)
+
+
+def _check_policy(new: Entry, old: Entry) -> None:
+    """Triton's users roll back by naming a version, which must not be met with silence."""
+    named, before = (entry.config.named_versions if entry.config else [] for entry in (new, old))
+    if named and named != before and new.default not in named:
+        raise Conflict(
+            f"version_policy names {named}, but the default of model {new.name!r} was set by an "
+            f"upload or a promotion; use POST /v2/models/{new.name}/versions/{named[-1]}/promote"
+        )
