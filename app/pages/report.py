@@ -1,7 +1,7 @@
 """A profile as one web page, which needs no server and runs no script."""
 
 from dataclasses import asdict
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from app.pages.findings import PHASES, phase_cycles
 from app.pages.render import asset, by_hash, content_policy, templates
 from app.pages.units import BYTES, SECONDS, share
 from engine.profile import Profile
+from engine.profile.records import Stage
 
 STYLE = asset("base.css", "report.css")
 HEADROOM = 1.12  # above the tallest column, or the limit
@@ -58,7 +59,7 @@ def _liveness_chart(profile: Profile) -> Chart:
         title += f", of which {BYTES(always)} is weights and code"
         columns.append(Column(start, stop, (*_split(within, always), over), title))
     x = Axis("Step", len(live), is_count=True)
-    starts = [stage.first_step for stage in profile.stages if stage.step_count]
+    starts = [stage.first_step for stage in _stages_in_turn(profile)]
     layers = ("resident", "working", "over")
     return Chart(x, _memory_axis(profile), layers, columns, limit, starts)
 
@@ -80,9 +81,15 @@ def _timeline(profile: Profile) -> Chart:
         title = f"{_step_title(profile, middle)}\nAt {SECONDS(start / profile.clock_hz)}: {parts}"
         columns.append(Column(start / profile.clock_hz, stop / profile.clock_hz, percents, title))
     x = Axis.measuring("Time", profile.seconds, SECONDS)
-    elapsed = np.cumsum([0] + [stage.cycles for stage in profile.stages if stage.step_count])
+    elapsed = np.cumsum([0] + [stage.cycles for stage in _stages_in_turn(profile)])
     starts = (elapsed[:-1] / profile.clock_hz).tolist()
     return Chart(x, Axis("Share of the time (%)", 100), PHASES, columns, ipu_starts=starts)
+
+
+def _stages_in_turn(profile: Profile) -> list[Stage]:
+    """Those that can be marked on an axis of steps or time. A model's own placement may jump."""
+    turns = [ipu for ipu, _ in groupby(step.ipu for step in profile.steps)]
+    return profile.stages[: len(turns)] if turns == list(range(len(turns))) else []
 
 
 def _memory_axis(profile: Profile) -> Axis:

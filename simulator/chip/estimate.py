@@ -25,20 +25,19 @@ class Estimate:
 def with_ample_room(program: Program, pricer: Pricer) -> Estimate | None:
     """The estimate, if one IPU could hold all the tensors at once. Then no tile need be counted."""
     target = pricer.target
-    if target.ipus > 1:
+    if target.ipus > 1 or any(node.primitive.bodies for node in program.nodes):
         return None
-    prices = []
     tensors = {*program.inputs, *program.outputs}
     for node in program.nodes:
-        prices.append(pricer.price(node))
-        if node.primitive.bodies:
-            return None
         tensors.update(node.inputs, node.outputs)
-    needed = largest_share([value.nbytes for value in tensors], target.tiles_per_ipu)
-    needed += max(
-        (p.cost.working_bytes + p.copy_bytes + p.product_bytes for p in prices), default=0
+    room = target.tile_bytes - largest_share([t.nbytes for t in tensors], target.tiles_per_ipu)
+    if room < 0:
+        return None
+    prices = [pricer.price(node) for node in program.nodes]
+    working = (
+        price.cost.working_bytes + price.copy_bytes + price.product_bytes for price in prices
     )
-    if needed + code_bytes(prices) > target.tile_bytes:
+    if max(working, default=0) + code_bytes(prices) > room:
         return None
     cycles = sum(price.cost.cycles for price in prices)
     return Estimate(floor_fits=True, cycles=cycles, own_cycles=cycles, body_cycles={})

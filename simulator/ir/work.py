@@ -1,4 +1,4 @@
-"""What a primitive asks of the chip, in terms that hold on any target. `tiles` prices it."""
+"""What a primitive asks of the chip, in terms that hold on any target. `chip` prices it."""
 
 from dataclasses import dataclass
 from typing import NamedTuple

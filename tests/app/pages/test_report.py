@@ -131,3 +131,11 @@ def test_a_risk_is_shown_with_its_way_out_and_in_the_sweep():
     assert f"available_memory_proportion={profile.safe_memory_proportion}." in verdict
     cells = {(td.get("class"), td.text) for td in section(page, "sweep").iter("td")}
     assert {("word good", "fits"), ("word warn", "at risk"), ("word bad", "overflows")} <= cells
+
+
+def test_ipus_are_marked_on_the_steps_only_where_they_take_their_turns_in_order():
+    profile = profile_of(perceptron(), {"h0": (8, WIDTH)}, ipus=3, tiles_per_ipu=8)
+    assert "IPU 2" in text(section(render_report(profile, "mlp"), "liveness"))
+    jumping = [replace(step, ipu=ipu) for step, ipu in zip(profile.steps, (0, 2, 0), strict=True)]
+    page = render_report(replace(profile, steps=jumping), "mlp")
+    assert "IPU 0" not in text(section(page, "liveness")) + text(section(page, "timeline"))

@@ -79,6 +79,17 @@ def test_auto_recomputes_no_more_than_it_must():
     assert SKIPS > added[0] > added[1] > added[2] == 0
 
 
+def test_auto_recomputes_to_end_an_overflow_or_else_to_be_served():
+    def outcome(tiles, recompute):
+        running = session(skip_network(), tiles, recompute=recompute)
+        running.prepare()
+        profile = running.profile()
+        return profile.fits, profile.recomputation.steps_added > 0
+
+    assert (outcome(7, "none"), outcome(7, "auto")) == ((False, False), (True, True))
+    assert outcome(1, "auto") == (False, True)
+
+
 def test_auto_gives_up_when_it_cannot_make_the_program_fit():
     profile = InferenceSession(skip_network(), device=Device("mk1", tiles_per_ipu=1)).profile()
     assert not profile.fits

@@ -2,11 +2,9 @@ import tracemalloc
 
 import pytest
 
-from engine import CompileOptions, InferenceSession
+from engine import CompileOptions
 from engine.errors import DoesNotFit, InvalidOption, LimitExceeded
 from engine.profile import profile_model, sweep_batches
-from simulator import Device
-from tests.engine.passes.test_recompute import skip_network
 from tests.support.models import normal, parse
 from tests.support.profiles import WIDTH, compiled, perceptron
 
@@ -76,18 +74,6 @@ def test_what_the_first_release_served_is_served_although_it_overflows(device, b
     assert model.run({"h0": normal(batch, WIDTH)}).cycles > 0
     with pytest.raises(DoesNotFit):
         model.prepare({"h0": (2 * batch, WIDTH)})
-
-
-def test_auto_recomputes_to_end_an_overflow_and_otherwise_only_to_be_served():
-    def outcome(tiles, recompute):
-        options = CompileOptions(recompute=recompute)
-        session = InferenceSession(skip_network(), device=Device("mk2", 1, tiles), options=options)
-        profile = session.profile()
-        session.prepare()
-        return profile.fits, profile.recomputation.steps_added > 0
-
-    assert (outcome(7, "none"), outcome(7, "auto")) == ((False, False), (True, True))
-    assert outcome(1, "auto") == (False, True)
 
 
 @pytest.mark.parametrize("proportion", [0, -0.1, 1.01, float("nan"), True, "0.5", None])
