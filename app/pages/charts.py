@@ -42,7 +42,7 @@ class Axis:
         return cls(f"{title} ({name})", end, size)
 
     def percent(self, value: float) -> float:
-        return round(100 * value / self.end, 2)
+        return round(100.0 * value / self.end, 2)
 
     @property
     def ticks(self) -> list[Tick]:

@@ -34,7 +34,7 @@ def render_report(profile: Profile, name: str, version: str | None = None) -> st
 
 
 def _tile_chart(profile: Profile) -> Chart:
-    used = np.concatenate(profile.memory.per_tile_bytes)
+    used = np.array(profile.memory.per_tile_bytes, float).ravel()  # a huge batch outgrows int64
     limit, tiles = profile.memory.tile_bytes, profile.tiles_per_ipu
     columns = []
     for start, stop, fullest in tallest_of_each_column(used):
@@ -48,7 +48,7 @@ def _tile_chart(profile: Profile) -> Chart:
 
 
 def _liveness_chart(profile: Profile) -> Chart:
-    live = np.array([step.live_tile_bytes for step in profile.steps])
+    live = np.array([step.live_tile_bytes for step in profile.steps], float)
     limit = profile.memory.tile_bytes
     columns = []
     for start, stop, fullest in tallest_of_each_column(live):
@@ -66,10 +66,10 @@ def _liveness_chart(profile: Profile) -> Chart:
 
 def _timeline(profile: Profile) -> Chart:
     """Equal slices of the run, each shared among the phases. A step syncs, exchanges, computes."""
-    phases = np.array([phase_cycles(step) for step in profile.steps])
+    phases = np.array([phase_cycles(step) for step in profile.steps], float)
     ends = np.cumsum(phases.sum(axis=1))
     phase_starts = ends[:, None] - np.cumsum(phases, axis=1)
-    edges = np.linspace(0, profile.cycles, MAX_COLUMNS + 1)
+    edges = np.linspace(0, ends[-1], MAX_COLUMNS + 1)
     spent = [np.clip(edge - phase_starts, 0, phases).sum(axis=0) for edge in edges]
     columns = []
     for (start, stop), cycles in zip(pairwise(edges), np.diff(spent, axis=0), strict=True):
@@ -81,7 +81,7 @@ def _timeline(profile: Profile) -> Chart:
         title = f"{_step_title(profile, middle)}\nAt {SECONDS(start / profile.clock_hz)}: {parts}"
         columns.append(Column(start / profile.clock_hz, stop / profile.clock_hz, percents, title))
     x = Axis.measuring("Time", profile.seconds, SECONDS)
-    elapsed = np.cumsum([0] + [stage.cycles for stage in _stages_in_turn(profile)])
+    elapsed = np.cumsum([0.0] + [stage.cycles for stage in _stages_in_turn(profile)])
     starts = (elapsed[:-1] / profile.clock_hz).tolist()
     return Chart(x, Axis("Share of the time (%)", 100), PHASES, columns, ipu_starts=starts)
 

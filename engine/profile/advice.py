@@ -23,7 +23,7 @@ ARITHMETIC: tuple[tuple[Precision, Partials], ...] = (  # the most exact first
     ("fp16", "fp32"),
     ("fp16", "fp16"),
 )
-REFINEMENTS = 3  # halvings of the step from the last batch that will do to the first that will not
+BATCH_PRECISION = 1 / 8  # of the largest batch that will do
 AS_FAST = 0.97  # of the best rate: a smaller batch that reaches this is preferred
 WORTH = 1.1  # times the rate, that more IPUs, more rounding or a risk must bring
 
@@ -114,23 +114,17 @@ class _Search:
             yield from (setup.changed(ipus=ipus) for ipus in self._ipu_counts(setup))
 
     def over_batches(self, first: Setup) -> list[_Trial]:
-        """Doubles the batch while it will do, and then looks closer at the edge."""
-        trials = self._trials(first)
-        if first.batch is None or not trials:
-            return trials
-        good, step = first.batch, first.batch
-        while good + step <= MAX_BATCH and (
-            found := self._trials(first.changed(batch=good + step))
-        ):
-            trials += found
-            good = step = good + step
-        for _ in range(REFINEMENTS):
-            step //= 2
-            if not step or good + step > MAX_BATCH:
-                break
-            if found := self._trials(first.changed(batch=good + step)):
-                trials += found
-                good += step
+        """Multiples of the first batch, up to about the last that will do."""
+        if first.batch is None:
+            return self._trials(first)
+        trials: list[_Trial] = []
+
+        def will_do(multiple: int) -> bool:
+            found = self._trials(first.changed(batch=multiple * first.samples))
+            trials.extend(found)
+            return bool(found)
+
+        largest(will_do, max(1, MAX_BATCH // first.batch), within=BATCH_PRECISION)
         return trials
 
     def _ipu_counts(self, setup: Setup) -> list[int]:

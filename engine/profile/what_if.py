@@ -106,13 +106,13 @@ def without_tensor_limit(limits: Limits) -> Limits:
     return replace(limits, max_tensor_bytes=sys.maxsize)
 
 
-def largest(holds: Callable[[int], bool], limit: int) -> int:
+def largest(holds: Callable[[int], bool], limit: int, within: float = 0) -> int:
     """A number up to `limit` for which it holds, and for the next does not. 0 if 1 fails.
 
-    It doubles until that fails, and then bisects.
+    It doubles until that fails, and then bisects: to the end, or to `within` of the answer.
     """
     good, bad = 0, limit + 1
-    while good + 1 < bad:
+    while bad - good > max(1, within * good):
         trial = min(2 * good or 1, limit) if bad > limit else (good + bad) // 2
         if holds(trial):
             good = trial

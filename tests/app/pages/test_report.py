@@ -139,3 +139,11 @@ def test_ipus_are_marked_on_the_steps_only_where_they_take_their_turns_in_order(
     jumping = [replace(step, ipu=ipu) for step, ipu in zip(profile.steps, (0, 2, 0), strict=True)]
     page = render_report(replace(profile, steps=jumping), "mlp")
     assert "IPU 0" not in text(section(page, "liveness")) + text(section(page, "timeline"))
+
+
+def test_figures_beyond_64_bits_are_still_drawn():
+    profile = profile_of(perceptron(), {"h0": (10**15, WIDTH)}, tiles_per_ipu=1)
+    assert profile.cycles > 1 << 63
+    page = render_report(profile, "mlp")
+    assert area(section(page, "tiles"), "over") > 0.5
+    assert area(section(page, "timeline"), "compute") > 0
