@@ -29,8 +29,9 @@ USER 10001:10001
 WORKDIR /data
 VOLUME /data
 EXPOSE 8000
+# The port may be Kubernetes' tcp://... value, which the server ignores. No proxy is asked.
 HEALTHCHECK --interval=10s --timeout=5s --start-period=60s \
-    CMD ["python3", "-c", "import os, urllib.request as web; web.urlopen(f'http://127.0.0.1:{os.environ[\"IPUSERVE_PORT\"]}/v2/health/ready')"]
+    CMD ["python3", "-c", "import os, urllib.request as web; port = os.environ['IPUSERVE_PORT']; web.build_opener(web.ProxyHandler({})).open(f'http://127.0.0.1:{port if port.isdigit() else 8000}/v2/health/ready')"]
 # No shell stands between SIGTERM and the server, which finishes what it accepted and exits.
 ENTRYPOINT ["ipuserve"]
 CMD ["serve"]

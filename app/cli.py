@@ -10,6 +10,7 @@ from app.commands.deploy import deploy
 from app.commands.profile import profile
 from app.commands.promote import promote
 from app.commands.serve import serve
+from app.commands.triton_flags import TakesTritonFlags
 
 cli = typer.Typer(
     no_args_is_help=True,
@@ -18,7 +19,7 @@ cli = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-cli.command()(serve)
+cli.command(cls=TakesTritonFlags)(serve)
 cli.command()(deploy)
 cli.command()(promote)
 cli.command()(profile)

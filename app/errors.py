@@ -121,6 +121,10 @@ def _explain(error: Exception) -> tuple[int, str]:
             return 507, f"the server could not store it ({error.strerror}); nothing was changed"
         case OSError(errno=errno.EACCES | errno.EROFS):
             return 409, f"the server may not use that part of its repository ({error.strerror})"
+        case OSError(errno=errno.EMFILE | errno.ENFILE | errno.ENOMEM | errno.EAGAIN):
+            return 503, f"the server's machine has run short ({error.strerror}); try again shortly"
+        case MemoryError():
+            return 503, "the server has no memory left for the request; try again shortly"
     return 500, "internal error; the server's log has the details under this X-Request-Id"
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.security import HTTPBearer
+from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 
 from app import VERSION
@@ -80,14 +81,16 @@ def create_app(settings: Settings) -> FastAPI:
                 yield {"services": app.state.services}
         finally:
             await pool.close()
+            await app.state.services.bodies.coders.close()
 
-    app = FastAPI(
+    app = FastAPIOffline(  # which serves Swagger's files itself
         title="ipuserve",
         version=VERSION,
         summary="ONNX models on simulated IPUs, with the Open Inference Protocol.",
         lifespan=lifespan,
         redirect_slashes=False,
         redoc_url=None,
+        swagger_ui_parameters={"tryItOutEnabled": True, "validatorUrl": None},
         telemetry={"tracing": False, "metrics": False, "logs": False},  # it costs even unused
         responses=_ERRORS,
         # The gate checks the key; this gives /docs a box to type it in.

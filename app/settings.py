@@ -1,11 +1,13 @@
 """Every setting of the server. Each field is a flag of `serve` and an environment variable."""
 
+import re
 from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field, FilePath
+from pydantic import Field, FilePath, field_validator
+from pydantic_core import PydanticCustomError, PydanticUseDefault
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from app.pool import PoolSettings
@@ -26,6 +28,9 @@ class Settings(BaseSettings):
 
     host: str = Field(default="127.0.0.1", description="The address to listen on.")
     port: int = Field(default=8000, ge=0, le=65535, description="The port; 0 takes any free one.")
+    metrics_port: int | None = Field(
+        default=None, ge=0, le=65535, description="A second port, which serves only /metrics."
+    )
     repository: Path = Field(default=Path("models"), description="The folder of models.")
     log_level: Literal["debug", "info", "warning", "error"] = Field(
         default="info", description="With debug, reads and inferences that succeed are logged too."
@@ -78,9 +83,10 @@ class Settings(BaseSettings):
     max_upload_bytes: int = _positive(16 * GIB, "An upload's body, decompressed too.")
     max_upload_files: int = _positive(4096, "Files in one upload or load.")
     max_load_bytes: int = _positive(GIB, "A load's body, whose files are in base64.")
-    max_buffered_bytes: int = _positive(2 * GIB, "All the bodies that are in memory at once.")
+    max_buffered_bytes: int = _positive(2 * GIB, "All the bodies and replies in memory at once.")
     max_json_depth: int = Field(default=64, gt=0, le=250, description="Nesting of a JSON body.")
-    read_timeout: float = _positive(60.0, "Seconds for which a body may stall.")
+    read_timeout: float = _positive(60.0, "Seconds for which a body, or its reader, may stall.")
+    keep_alive_timeout: int = _positive(75, "Seconds for which an idle connection stays open.")
     max_models: int = _positive(1000, "Models, beyond which no new name is taken.")
     max_versions: int = _positive(1000, "Versions of one model.")
     max_repository_bytes: int | None = _positive(None, "The repository's size. Default: the disk.")
@@ -98,6 +104,21 @@ class Settings(BaseSettings):
     max_tensor_rank: int = _positive(Limits.max_tensor_rank, "Axes of a tensor.")
     max_tensor_bytes: int = _positive(Limits.max_tensor_bytes, "Any one tensor.")
     max_folded_bytes: int = _positive(Limits.max_folded_bytes, "Constants made while compiling.")
+
+    @field_validator("port", "metrics_port", mode="before")
+    @classmethod
+    def _ignore_service_link(cls, given: object) -> object:
+        """Kubernetes sets NAME_PORT=tcp://... for each Service, and one may have our name."""
+        if isinstance(given, str) and given.startswith("tcp://"):
+            raise PydanticUseDefault
+        return given
+
+    @field_validator("repository", mode="before")
+    @classmethod
+    def _refuse_bucket(cls, given: object) -> object:
+        if re.match(r"(s3|gs|as):/", str(given)):
+            raise PydanticCustomError("bucket", "it must be a folder; mount or copy the bucket")
+        return given
 
     @cached_property
     def limits(self) -> Limits:

@@ -6,6 +6,9 @@ import json
 import os
 import signal
 import socket
+from contextlib import ExitStack
+from copy import copy
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -14,13 +17,17 @@ import uvicorn
 
 from app import VERSION
 from app.commands.flags import fail, read_flags, with_flags
+from app.http.connection import Connection
 from app.http.direct import DirectConnection
+from app.http.gate import only_metrics
 from app.logs import log, log_to_stderr
 from app.main import create_app
+from app.pool.system import raise_open_files_limit
 from app.protocol.schemas import EXAMPLE_REQUEST
 from app.repository import example
 from app.repository.store import Store
 from app.settings import Settings
+from engine.limits import flag
 from simulator.ir.errors import DeviceError
 
 BACKLOG = 2048
@@ -30,16 +37,21 @@ BACKLOG = 2048
 def serve(**flags: Any) -> None:
     """Serve the models of a repository over HTTP.
 
-    Every flag is also an environment variable: --max-batch is IPUSERVE_MAX_BATCH.
+    Every flag is also an environment variable: --max-batch is IPUSERVE_MAX_BATCH. Triton's
+    --model-repository and --model-store mean --repository, and its --http-port means --port.
 
     \b
     Examples:
       ipuserve serve
-      ipuserve serve --repository /srv/triton-models --devices 2
+      ipuserve serve --model-repository=/srv/triton-models --metrics-port=8002
       ipuserve serve --host 0.0.0.0 --api-key-file api.keys --admin-key-file admin.keys
     """
     settings = _read_settings(flags)
-    with _listen(settings) as listener:
+    raise_open_files_limit()
+    with ExitStack() as sockets:
+        listener, for_metrics = sockets.enter_context(_listen(settings, "port")), None
+        if settings.metrics_port is not None:
+            for_metrics = sockets.enter_context(_listen(settings, "metrics_port"))
         _prepare_repository(settings)
         log_to_stderr(settings.log_level)
         config = uvicorn.Config(
@@ -48,6 +60,7 @@ def serve(**flags: Any) -> None:
             http=DirectConnection,
             ws="none",
             backlog=BACKLOG,
+            timeout_keep_alive=settings.keep_alive_timeout,
             log_config=None,
             access_log=False,
             proxy_headers=False,
@@ -57,25 +70,35 @@ def serve(**flags: Any) -> None:
         # Once it has drained, uvicorn raises the signal again. A stop that was asked for is clean.
         for stop in (signal.SIGINT, signal.SIGTERM):
             signal.signal(stop, signal.SIG_IGN)
-        server = _Server(config, _greeting(settings, listener.getsockname()[1]))
+        server = _Server(config, _greeting(settings, listener, for_metrics), for_metrics)
         server.run([listener])
     if not server.started:
         fail("the server could not start; the log above says why")
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, greeting: str) -> None:
+    def __init__(
+        self, config: uvicorn.Config, greeting: str, for_metrics: socket.socket | None
+    ) -> None:
         super().__init__(config)
-        self._greeting = greeting
+        self._greeting, self._for_metrics = greeting, for_metrics
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
+        if self._for_metrics:
+            await self._serve_metrics(self._for_metrics)
         if self.started:
             self._greeter = asyncio.create_task(self._greet())
 
     async def _greet(self) -> None:
         await self.lifespan.state["services"].registry.started.wait()
         typer.echo(self._greeting)
+
+    async def _serve_metrics(self, listener: socket.socket) -> None:
+        config = copy(self.config)
+        config.loaded_app = only_metrics(config.loaded_app)
+        connect = partial(Connection, config, self.server_state, self.lifespan.state)
+        self.servers.append(await asyncio.get_running_loop().create_server(connect, sock=listener))
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if not self.started:  # nothing has been accepted, so do not wait for the devices to start
@@ -97,15 +120,16 @@ def _read_settings(flags: dict[str, Any]) -> Settings:
     return settings
 
 
-def _listen(settings: Settings) -> socket.socket:
+def _listen(settings: Settings, setting: str) -> socket.socket:
     """Before any model loads, so that a busy port is reported at once."""
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    port = getattr(settings, setting)
     try:
-        return socket.create_server((settings.host, settings.port), family=family, backlog=BACKLOG)
+        return socket.create_server((settings.host, port), family=family, backlog=BACKLOG)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
-            fail(f"port {settings.port} is already in use; choose another with --port")
-        fail(f"cannot listen on {settings.host} port {settings.port}: {error.strerror}")
+            fail(f"port {port} is already in use; choose another with {flag(setting)}")
+        fail(f"cannot listen on {settings.host} port {port}: {error.strerror}")
 
 
 def _prepare_repository(settings: Settings) -> None:
@@ -120,9 +144,16 @@ def _prepare_repository(settings: Settings) -> None:
         fail(f"cannot use the folder {folder}: {error.strerror}; choose another with --repository")
 
 
-def _greeting(settings: Settings, port: int) -> str:
+def _url(settings: Settings, listener: socket.socket) -> str:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
-    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    port = listener.getsockname()[1]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _greeting(
+    settings: Settings, listener: socket.socket, for_metrics: socket.socket | None
+) -> str:
+    url = _url(settings, listener)
     has_key = any(
         (settings.api_key, settings.api_key_file, settings.admin_key, settings.admin_key_file)
     )
@@ -135,6 +166,8 @@ def _greeting(settings: Settings, port: int) -> str:
     if (settings.repository / example.NAME).is_dir():
         body = json.dumps(EXAMPLE_REQUEST, separators=(",", ":"))
         lines.insert(2, f"  {curl} {url}/v2/models/{example.NAME}/infer -d '{body}'")
+    if for_metrics:
+        lines.append(f"Metrics are at {_url(settings, for_metrics)}/metrics too.")
     if not os.access(settings.repository, os.W_OK):
         lines.append("That folder is read-only, so uploads, deletes and new sessions are refused.")
     return "\n".join(lines)

@@ -6,30 +6,30 @@ import zlib
 from collections.abc import AsyncIterator, Iterator
 from typing import Self, TypeVar, cast
 
-from pydantic import BaseModel, ValidationError
 from starlette.requests import Request
 from starlette.types import Message
 
-from app.errors import Disconnected, Stalled, TooLarge, UnknownEncoding, as_refusal
+from app.errors import Disconnected, Stalled, TooLarge, UnknownEncoding
 from app.http.alarms import Alarms
+from app.http.coders import Coders
 from app.protocol.compression import WINDOW_BITS
-from app.protocol.documents import parse_object
+from app.protocol.content import check_reply_size
+from app.protocol.documents import SMALL_JSON_BYTES, Schema, parse_as
 from app.settings import MIB, Settings
 from engine.errors import Overloaded, Refusal
 
-THREAD_BYTES = 64 << 10  # from here on, checking a body leaves the event loop
 PATIENCE_SECONDS = 0.02  # most small bodies, and answers, come before it is worth watching them
 
-Schema = TypeVar("Schema", bound=BaseModel)
 Result = TypeVar("Result")
 
 
 class Bodies:
-    """One for the server, as it counts the bytes that all requests hold together."""
+    """One for the server, as it counts the bytes that all requests and replies hold together."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self._buffered_bytes = 0
+        self.coders = Coders(settings)
         self.stalls = Alarms(settings.read_timeout)
         self.patience = Alarms(PATIENCE_SECONDS)
 
@@ -42,7 +42,7 @@ class Bodies:
 
     def hold(self, size: int) -> None:
         if self._buffered_bytes + size > self.settings.max_buffered_bytes:
-            subject = "the size of the requests in progress"
+            subject = "the size of the requests and replies in progress"
             raise Overloaded(self.settings.over_limit("max_buffered_bytes", subject))
         self._buffered_bytes += size
 
@@ -79,24 +79,23 @@ class Body:
         self._bodies.release(self._held_bytes)
 
     async def read(self) -> bytes:
-        if self._encoding:
-            return b"".join([self._hold(piece) async for piece in self.stream()])
-        chunks = []
-        while self._has_more:
-            chunks.append(self._hold(await self._next_chunk()))
-        return b"".join(chunks)
+        data = bytearray()  # joining the chunks at the end would hold the loop, and twice the bytes
+        async for piece in self.stream():
+            self._hold(len(piece))
+            data += piece
+        return cast(bytes, data)
 
     async def parse(self, schema: type[Schema]) -> Schema:
         """JSON, whatever the Content-Type. No body is an empty object."""
-        text = await self.read() or b"{}"
+        text, settings = await self.read() or b"{}", self._bodies.settings
+        if len(text) < SMALL_JSON_BYTES:
+            return parse_as(text, schema, settings)
+        return await self._bodies.coders.read(parse_as, text, schema, settings)
 
-        def validate() -> Schema:
-            try:
-                return schema.model_validate(parse_object(text, self._bodies.settings))
-            except ValidationError as error:
-                raise as_refusal(error) from error
-
-        return validate() if len(text) < THREAD_BYTES else await asyncio.to_thread(validate)
+    def hold_reply(self, size: int) -> None:
+        """Count the outputs too, while they wait to be written."""
+        check_reply_size(self._held_bytes + size, self._bodies.settings)
+        self._hold(size)
 
     async def stream(self) -> AsyncIterator[bytes]:
         inflater = _Inflater(self._encoding.decode("latin-1")) if self._encoding else None
@@ -106,7 +105,8 @@ class Body:
             for piece in inflater.feed(chunk, is_last=not self._has_more) if inflater else [chunk]:
                 self._check(size := size + len(piece))
                 yield piece
-                await asyncio.sleep(0)  # one chunk can inflate a thousand times over
+                if inflater:
+                    await asyncio.sleep(0)  # one chunk can inflate a thousand times over
 
     async def unless_disconnected(self, future: asyncio.Future[Result]) -> Result:
         """Cancel `future` if the client leaves, which is all that it can do after the body."""
@@ -149,10 +149,9 @@ class Body:
         self._check(self._received_bytes)
         return chunk
 
-    def _hold(self, chunk: bytes) -> bytes:
-        self._bodies.hold(len(chunk))
-        self._held_bytes += len(chunk)
-        return chunk
+    def _hold(self, size: int) -> None:
+        self._bodies.hold(size)
+        self._held_bytes += size
 
     def _check(self, size: int) -> None:
         self._bodies.check_size(size, self._setting)

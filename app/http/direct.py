@@ -13,15 +13,15 @@ from functools import lru_cache
 from typing import Any
 
 import httptools
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from app.http.connection import Connection
 from app.http.gate import choose_id
 from app.http.latency import record_latency
-from app.http.routes.dependencies import Services
-from app.http.routes.inference import SUBMITTED, Submitted, encode, is_small, submit
+from app.http.routes.inference import SUBMITTED, Submitted, coding_of, is_small, submit
 from app.logs import log
 from app.pool import Reply
 from app.protocol.request import LENGTH_KEY, decode_request
+from app.protocol.response import encode_response
 from engine.errors import EngineError
 
 MAX_HEAD_BYTES, MAX_BODY_BYTES = 4 << 10, 64 << 10
@@ -67,13 +67,11 @@ class Head:
 _read_head = lru_cache(maxsize=1024)(Head)  # a client sends the same few again and again
 
 
-class DirectConnection(HttpToolsProtocol):
+class DirectConnection(Connection):
     _head: Head
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
-        self._services: Services = self.app_state["services"]
-        self._is_parsing = False  # uvicorn has a part of some request
         self._held = b""  # the request that uvicorn has not seen
         self._submitted: Submitted | None = None
         self._has_answered = False  # since the idle timer was set
@@ -111,14 +109,9 @@ class DirectConnection(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
-        self._is_parsing = True
         if self._submitted:
             self.scope[SUBMITTED] = self._submitted  # type: ignore[literal-required]
             self._release()
-
-    def on_message_complete(self) -> None:
-        super().on_message_complete()
-        self._is_parsing = False
 
     def _may_hold(self, data: bytes) -> bool:
         if self._is_parsing or (self.cycle and not self.cycle.response_complete):
@@ -169,17 +162,17 @@ class DirectConnection(HttpToolsProtocol):
         has_failed = future.cancelled() or future.exception()
         if not self._submitted or self._submitted.future is not future:
             return None
-        if has_failed or self.flow.write_paused or not is_small(future.result()):
+        (served, call, _, began), asked = self._submitted, self._head.headers
+        if has_failed or self.flow.write_paused or not is_small(call, reply := future.result()):
             return self._hand_over()
-        (served, call, _, began), reply = self._submitted, future.result()
         try:
-            body, headers = encode(call, reply, served.interface, self._head.headers)
+            parts, headers = encode_response(call, reply, served.interface, coding_of(asked))
         except Exception:
             return self._hand_over()
         self._release()
-        self._held, id = b"", choose_id(self._head.headers)
+        self._held, id = b"", choose_id(asked)
         record_latency(served.model, call, began, reply.times, self._services.settings)
-        lines = b"".join([b"%b: %b\r\n" % header for header in headers])
+        body, lines = b"".join(parts), b"".join([b"%b: %b\r\n" % header for header in headers])
         self.transport.write(
             b"HTTP/1.1 200 OK\r\n%bx-request-id: %b\r\ncontent-length: %d\r\n\r\n%b"
             % (lines, id, len(body), body)

@@ -8,7 +8,7 @@ import time
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from app.errors import TEXT_PATH, error_response
+from app.errors import TEXT_PATH, NotFound, error_response
 from app.http.access import Access, Headers
 from app.logs import bugs, log, request_id
 
@@ -28,6 +28,19 @@ def choose_id(headers: Headers) -> bytes:
 
 def route_path(scope: Scope) -> str:
     return str(scope["path"].removeprefix(scope.get("root_path", "")))
+
+
+def only_metrics(app: ASGIApp) -> ASGIApp:
+    """What --metrics-port serves."""
+
+    async def narrowed(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] == "/metrics":
+            await app(scope, receive, send)
+        else:
+            refusal = error_response(NotFound("this port serves only /metrics"), "")
+            await refusal(scope, receive, send)
+
+    return narrowed
 
 
 class Gate:

@@ -1,7 +1,8 @@
 """What lies between the pool and one worker: a socket, and shared memory.
 
 A message is a length and a pickle of our own making, in which a caller's bytes are only ever
-data. Large arrays stay out of the pickle and cross in a shared file.
+data. Large arrays stay out of the pickle and cross in a shared file. Huge ones go through the
+socket instead, which the event loop fills and empties a little at a time.
 """
 
 import io
@@ -10,7 +11,7 @@ import os
 import pickle
 import struct
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
 from typing import Any
@@ -18,11 +19,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from app.pool.sealed import seal_if_large
+
 MAX_JOBS = 2  # in flight on one worker: the one it works on, and the next
 FILES = 2 * MAX_JOBS + 1  # for each job a file out and a file back, and the progress page
 LARGE_BYTES = 32 << 10
-HEADER = struct.Struct("<QQ")  # the pickle's bytes, and the number of arrays in the shared file
-SIZE = struct.Struct("<Q")
+STREAMED_BYTES = 16 << 20
+HEADER = struct.Struct("<QII")  # the bytes that follow; arrays in the shared file; arrays in those
+SIZE = struct.Struct("<Q8x")  # like the header, it keeps what follows aligned
 
 
 class Lane:
@@ -31,20 +35,39 @@ class Lane:
     At most `MAX_JOBS` such messages are unread, so a file is empty again when its turn comes.
     """
 
-    def __init__(self, files: Sequence[int]) -> None:
+    def __init__(self, files: Sequence[int], reduce_strings: Callable[[NDArray[Any]], Any]) -> None:
         self._files = deque(files)
+        self._reduce_strings = reduce_strings
+        self._reducers: dict[type, Callable[[Any], Any]] = {np.ndarray: self._reduce_array}
 
-    def encode(self, message: object) -> bytes:
+    def encode(self, message: object) -> list[bytes | memoryview]:
         body, large = io.BytesIO(), list[pickle.PickleBuffer]()
         pickler = pickle.Pickler(body, protocol=5, buffer_callback=large.append)
-        pickler.dispatch_table = {np.ndarray: _reduce_array}
+        pickler.dispatch_table = self._reducers
         pickler.dump(message)
         if large:
-            self._write([buffer.raw() for buffer in large])
-        return HEADER.pack(body.tell(), len(large)) + body.getvalue()
+            views = [buffer.raw() for buffer in large]
+            if sum(map(len, views)) > STREAMED_BYTES:
+                return _streamed(views, body.getvalue())
+            self._write(views)
+        return [HEADER.pack(body.tell(), len(large), 0) + body.getvalue()]
 
-    def decode(self, body: bytes | bytearray, arrays: int) -> Any:
-        return pickle.loads(body, buffers=self._read(arrays) if arrays else ())
+    def decode(self, body: memoryview, shared: int, streamed: int) -> Any:
+        arrays = self._read(shared) if shared else []
+        for _ in range(streamed):
+            [size] = SIZE.unpack_from(body)
+            arrays.append(body[SIZE.size : SIZE.size + size])
+            body = body[SIZE.size + size + _padding(size) :]
+        return pickle.loads(body, buffers=arrays)
+
+    def _reduce_array(self, array: NDArray[Any]) -> Any:
+        """Several times as fast as numpy's own way for a small array."""
+        dtype = array.dtype
+        if dtype.hasobject:
+            return self._reduce_strings(array)
+        is_small = array.nbytes < LARGE_BYTES
+        data = array.tobytes() if is_small else pickle.PickleBuffer(array.ravel().view("u1").data)
+        return np.ndarray, (array.shape, dtype.char if dtype.isbuiltin == 1 else dtype, data)
 
     def _write(self, views: list[memoryview]) -> None:
         with self._next_file("wb") as file:
@@ -71,14 +94,15 @@ class Lane:
         self._files.rotate()
 
 
-def _reduce_array(array: NDArray[Any]) -> Any:
-    """Several times as fast as numpy's own way for a small array."""
-    dtype = array.dtype
-    if dtype.hasobject:
-        return array.__reduce__()
-    is_small = array.nbytes < LARGE_BYTES
-    data = array.tobytes() if is_small else pickle.PickleBuffer(array.ravel().view("u1").data)
-    return np.ndarray, (array.shape, dtype.char if dtype.isbuiltin == 1 else dtype, data)
+def _streamed(views: list[memoryview], pickled: bytes) -> list[bytes | memoryview]:
+    parts: list[bytes | memoryview] = []
+    for view in views:
+        parts += [SIZE.pack(len(view)), view, bytes(_padding(len(view)))]
+    return [HEADER.pack(sum(map(len, parts)) + len(pickled), 0, len(views)), *parts, pickled]
+
+
+def _padding(size: int) -> int:
+    return -size % SIZE.size
 
 
 class Phase(IntEnum):
@@ -138,4 +162,5 @@ class Progress:
 
 def open_channel(files: Sequence[int]) -> tuple[Lane, Lane, Progress]:
     """The lane of jobs, the lane of answers and the page, over `FILES` shared files."""
-    return Lane(files[:MAX_JOBS]), Lane(files[MAX_JOBS:-1]), Progress(files[-1])
+    jobs = Lane(files[:MAX_JOBS], np.ndarray.__reduce__)
+    return jobs, Lane(files[MAX_JOBS:-1], seal_if_large), Progress(files[-1])

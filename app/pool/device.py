@@ -13,7 +13,7 @@ from app.logs import bugs
 from app.pool import system
 from app.pool.caches import LiveCaches
 from app.pool.channel import Phase, Progress
-from app.pool.messages import OUT_OF_MEMORY, Answer, Drop, Load, Task
+from app.pool.messages import OUT_OF_MEMORY, Answer, Drop, Infer, Load, Step, Task
 from app.pool.model import PooledModel
 from app.pool.process import WorkerProcess
 from app.pool.queue import Request
@@ -24,6 +24,7 @@ from engine.errors import DeviceLost, EngineError, LimitExceeded, Overloaded
 log = logging.getLogger("ipuserve.pool")
 
 UTILISATION_SECONDS = 10.0
+ABANDONED_SECONDS = 2.0  # that a run may go on for nobody, since stopping it costs the caches
 RESTART_PAUSE_SECONDS = 1.0  # after a worker that never came up
 
 
@@ -37,6 +38,7 @@ class Job:
     expected_seconds: float = math.inf
     number: int = 0
     started_ns: int = 0  # when it became the first of its device's jobs
+    abandoned_at: float = math.inf  # since when it has been running for nobody
 
 
 class Listener(Protocol):
@@ -58,9 +60,9 @@ class PoolDevice:
         self._settings = settings
         self._memory_bytes, self._budget_bytes = settings.memory_bytes, settings.weight_budget_bytes
         self._listener = listener
-        self._pid = self._sent = self._compiles = self._cache_hits = self._restarts = 0
+        self._sent = self._compiles = self._cache_hits = self._restarts = 0
         self._last_step = (0, 0.0)  # the worker's count of steps, and when it was first seen
-        self._overrun: LimitExceeded | None = None
+        self._why_killed: EngineError | None = None
         self._load = (0.0, time.monotonic())  # the utilisation, and when it was that
 
     @property
@@ -79,9 +81,9 @@ class PoolDevice:
         """Run one worker after another, until cancelled."""
         while True:
             try:
-                self._worker = WorkerProcess(self._on_answer)
-                status = await self._worker.run(self._settings, self._on_start)
-                cause = self._explain(status)
+                self._worker = WorkerProcess("app.pool.worker", self._on_answer)
+                self._sent = 0
+                cause = self._explain(await self._worker.run(self._settings))
             except OSError as error:
                 cause = DeviceLost(f"a worker could not be started: {error.strerror}")
             if not self.first_start.done():
@@ -132,26 +134,53 @@ class PoolDevice:
         return requests
 
     def enforce_timeouts(self) -> None:
-        """Kill a worker that has been on one step for too long. Call it often while it is busy."""
-        progress, now = self._worker.progress, time.monotonic()
+        """Call it often while the device is busy."""
+        now = time.monotonic()
+        if self._why_killed is None and (cause := self._overrun(now) or self._abandonment(now)):
+            self._why_killed = cause
+            self._worker.kill()
+
+    def _overrun(self, now: float) -> LimitExceeded | None:
+        progress = self._worker.progress
         steps, since = self._last_step
         if progress.steps != steps:
             self._last_step = (progress.steps, now)
-            return
+            return None
         compiling = progress.phase is Phase.COMPILE
         limit = self._settings.compile_timeout if compiling else self._settings.run_timeout
-        if now - since > limit and self._overrun is None:
-            step, flag = ("compiling", "compile") if compiling else ("the run", "run")
-            self._overrun = LimitExceeded(
-                f"{step} took longer than the limit of {limit:g} seconds (--{flag}-timeout)"
-            )
-            self._worker.kill()
+        if now - since <= limit:
+            return None
+        step, flag = ("compiling", "compile") if compiling else ("the run", "run")
+        return LimitExceeded(
+            f"{step} took longer than the limit of {limit:g} seconds (--{flag}-timeout)"
+        )
+
+    def _abandonment(self, now: float) -> DeviceLost | None:
+        """Compiling does not count, or an impatient caller's retries would never get past it."""
+        job = self.jobs[0]
+        callers = self._running(job)
+        is_run = self._worker.progress.phase is Phase.RUN and isinstance(job.task, Infer | Step)
+        if not is_run or callers is None or not all(one.future.done() for one in callers):
+            job.abandoned_at = math.inf
+            return None
+        job.abandoned_at = min(job.abandoned_at, now)
+        if now - job.abandoned_at < ABANDONED_SECONDS:
+            return None
+        return DeviceLost("a run was stopped, as all its callers had gone")
+
+    def _running(self, job: Job) -> list[Request] | None:
+        """Those of its requests that the worker is on. None: it has not begun the job."""
+        progress = self._worker.progress
+        if job.number != progress.job:
+            return None
+        call = progress.call
+        return job.requests if call == Progress.WHOLE_JOB else job.requests[call : call + 1]
 
     def status(self) -> DeviceStatus:
         state: DeviceState = "starting" if not self.is_up else "busy" if self.jobs else "idle"
         return DeviceStatus(
             id=self.id,
-            pid=self._pid,
+            pid=self._worker.pid,
             target=self._settings.target,
             state=state,
             models=tuple(
@@ -159,7 +188,7 @@ class PoolDevice:
                 for model in self.residents
             ),
             memory=DeviceMemory(
-                resident_bytes=system.resident_bytes(self._pid),
+                resident_bytes=system.resident_bytes(self._worker.pid),
                 limit_bytes=self._memory_bytes,
                 weight_bytes=self.weight_bytes,
                 weight_budget_bytes=self._budget_bytes,
@@ -170,9 +199,6 @@ class PoolDevice:
             cache_hits=self._cache_hits,
             restarts=self._restarts,
         )
-
-    def _on_start(self, pid: int) -> None:
-        self._pid, self._sent = pid, 0
 
     def _on_answer(self, answer: Answer) -> None:
         if not self.is_up:  # a worker's first message says that it is ready
@@ -207,8 +233,8 @@ class PoolDevice:
         return self._load[0]
 
     def _explain(self, status: int) -> EngineError:
-        if self._overrun:
-            return self._overrun
+        if self._why_killed:
+            return self._why_killed
         if status == OUT_OF_MEMORY:
             return LimitExceeded(
                 f"a worker needed more than its limit of {self._memory_bytes:,} bytes of memory "
@@ -222,14 +248,7 @@ class PoolDevice:
         jobs, self.jobs = self.jobs, deque()
         self.residents.clear()
         self.caches.lose()
-        self.is_up, self._overrun = False, None
+        self.is_up, self._why_killed = False, None
         self._restarts += 1
-        progress = self._worker.progress
         for job in reversed(jobs):  # each goes back to the front of its queue
-            if job.number != progress.job:
-                suspects = None
-            elif progress.call == Progress.WHOLE_JOB:
-                suspects = job.requests
-            else:
-                suspects = job.requests[progress.call : progress.call + 1]
-            self._listener.job_lost(job, suspects, cause)
+            self._listener.job_lost(job, self._running(job), cause)

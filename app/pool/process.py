@@ -1,4 +1,4 @@
-"""The pool's end of one worker process: start it, talk to it, end it."""
+"""The server's end of one child process: start it, talk to it, end it."""
 
 import asyncio
 import os
@@ -21,24 +21,26 @@ class WorkerProcess(asyncio.Protocol):
     _process: asyncio.subprocess.Process
     _transport: asyncio.Transport
 
-    def __init__(self, on_answer: Callable[[Answer], None]) -> None:
+    def __init__(self, module: str, on_answer: Callable[[Answer], None]) -> None:
+        self.pid = 0
+        self._module = module
         self._on_answer = on_answer
         self._files = [system.anonymous_file() for _ in range(FILES)]
         self._jobs, self._answers, self.progress = open_channel(self._files)
         self._received = bytearray()
         self._hung_up = asyncio.Event()
 
-    async def run(self, greeting: object, on_start: Callable[[int], None]) -> int:
+    async def run(self, greeting: object) -> int:
         """Start the worker and wait for its exit status. Cancelling this ends the worker."""
         async with AsyncExitStack() as cleanup:
             for file in self._files:
                 cleanup.callback(os.close, file)
             ours, theirs = map(cleanup.enter_context, socket.socketpair())
-            self._process = await _spawn([theirs.fileno(), *self._files])
+            self._process = await _spawn(self._module, [theirs.fileno(), *self._files])
             cleanup.push_async_callback(self._process.wait)
             cleanup.callback(self.kill)
             theirs.close()
-            on_start(self._process.pid)
+            self.pid = self._process.pid
             loop = asyncio.get_running_loop()
             self._transport, _ = await loop.create_unix_connection(lambda: self, sock=ours.dup())
             cleanup.callback(self._transport.abort)
@@ -48,33 +50,33 @@ class WorkerProcess(asyncio.Protocol):
 
     def send(self, message: object) -> None:
         if not self._transport.is_closing():
-            self._transport.write(self._jobs.encode(message))
+            for part in self._jobs.encode(message):
+                self._transport.write(part)
 
     def kill(self) -> None:
         with suppress(ProcessLookupError):
             self._process.kill()
 
     def data_received(self, data: bytes) -> None:
-        received = self._received
-        received += data
-        while len(received) >= HEADER.size:
-            length, arrays = HEADER.unpack_from(received)
+        self._received += data
+        while len(received := self._received) >= HEADER.size:
+            length, shared, streamed = HEADER.unpack_from(received)
             end = HEADER.size + length
             if len(received) < end:
                 return
-            body = received[HEADER.size : end]
-            del received[:end]
-            self._on_answer(self._answers.decode(body, arrays))
+            self._received = received[end:]  # streamed arrays stay where they are
+            body = memoryview(received)[HEADER.size : end]
+            self._on_answer(self._answers.decode(body, shared, streamed))
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._hung_up.set()
 
 
-async def _spawn(files: list[int]) -> asyncio.subprocess.Process:
+async def _spawn(module: str, files: list[int]) -> asyncio.subprocess.Process:
     # -P keeps the current directory off the path: the worker imports the packages we run from.
     path = os.pathsep.join(filter(None, [str(PACKAGE_ROOT), os.environ.get("PYTHONPATH")]))
     return await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", "-m", "app.pool.worker", *map(str, files)),
+        *(sys.executable, "-P", "-m", module, *map(str, files)),
         stdin=subprocess.DEVNULL,
         pass_fds=files,
         env=os.environ | ONE_THREAD | {"PYTHONPATH": path},

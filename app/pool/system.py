@@ -14,27 +14,40 @@ from pathlib import Path
 
 LINUX = sys.platform == "linux"
 PR_SET_PDEATHSIG = 1
+OWN_CGROUPS, CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _libc = ctypes.CDLL(None)
 
 
 def usable_cores() -> int:
     """The cores that affinity and the container's CPU quota leave to this process."""
     cores = len(os.sched_getaffinity(0)) if LINUX else os.cpu_count() or 1
-    match _cgroup_numbers("cpu.max", "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"):
-        case [quota, period]:
-            return min(cores, math.ceil(quota / period))
-        case _:
-            return cores
+    for cgroup in _cgroups("cpu"):
+        match _numbers(cgroup, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"):
+            case [quota, period]:
+                cores = min(cores, math.ceil(quota / period))
+    return cores
 
 
 def usable_memory_bytes() -> int:
-    physical = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
-    return min([physical, *_cgroup_numbers("memory.max", "memory/memory.limit_in_bytes")])
+    limits = [os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE]
+    for cgroup in _cgroups("memory"):
+        limits += _numbers(cgroup, "memory.max", "memory.limit_in_bytes")
+    return min(limits)
 
 
-def _cgroup_numbers(*names: str) -> list[int]:
+def _cgroups(controller: str) -> Iterator[Path]:
+    """This process's own and all above it, since a quota on any of them binds it."""
+    for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = CGROUP_ROOT / (controllers and controller)  # v2 has one tree, and no names
+            own = Path(path.lstrip("/"))
+            yield from (mount / level for level in (own, *own.parents))
+
+
+def _numbers(cgroup: Path, *names: str) -> list[int]:
     """The numbers in those files that exist. No limit is spelt `max` in v2, and -1 in v1."""
-    files = [Path("/sys/fs/cgroup", name) for name in names]
+    files = [cgroup / name for name in names]
     words = [word for file in files if file.exists() for word in file.read_text().split()]
     return [int(word) for word in words if word.isdigit()]
 
@@ -49,10 +62,17 @@ def resident_bytes(pid: int) -> int:
 
 def anonymous_file() -> int:
     """Shared memory with no name: it cannot outlive its holders, and /dev/shm does not bound it."""
-    if LINUX:
+    if hasattr(os, "memfd_create"):  # some builds for Linux lack it too
         return os.memfd_create("ipuserve")
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
+
+
+def raise_open_files_limit() -> None:
+    """Each connection is a file, and the usual soft limit is 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # macOS has no hard limit, yet refuses an infinite soft one
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def confine(memory_bytes: int) -> None:

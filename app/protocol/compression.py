@@ -4,6 +4,8 @@ import re
 import zlib
 from functools import lru_cache
 
+from app.protocol.content import Content
+
 WINDOW_BITS = {"gzip": zlib.MAX_WBITS | 16, "deflate": zlib.MAX_WBITS}
 MAX_COMPRESSED_REPLY = 32 << 20  # tritonclient refuses to inflate more
 
@@ -22,5 +24,8 @@ def preferred_coding(accept_encoding: bytes) -> str | None:
     return best[0] if len(best) == 1 and best[0] in WINDOW_BITS else None
 
 
-def compress(body: bytes, coding: str) -> bytes:
-    return zlib.compress(body, level=1, wbits=WINDOW_BITS[coding])
+def compressed(content: Content, coding: str) -> Content:
+    if content.size > MAX_COMPRESSED_REPLY:
+        return content
+    body = zlib.compress(b"".join(content.parts), level=1, wbits=WINDOW_BITS[coding])
+    return Content([body], [*content.headers, (b"content-encoding", coding.encode())])

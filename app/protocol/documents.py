@@ -2,13 +2,20 @@
 
 import codecs
 import re
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import orjson
+from pydantic import BaseModel, ValidationError
 
+from app.errors import as_refusal
 from app.settings import Settings
 from engine.errors import InvalidInput, LimitExceeded
+
+SMALL_JSON_BYTES = 256 << 10  # which the event loop parses itself
+SPARE_VALUES = 1 << 16  # that a body without tensors may have, beyond those of its texts
+
+Schema = TypeVar("Schema", bound=BaseModel)
 
 # The closing quote is optional so that a string which never ends is scanned only once.
 _STRING = rb'"(?:[^"\\]++|\\.)*+"?'
@@ -32,6 +39,21 @@ def parse_object(text: bytes, settings: Settings) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise InvalidInput(f"the body must be a JSON object, got {quote(document)}")
     return document
+
+
+def parse_as(text: bytes, schema: type[Schema], settings: Settings) -> Schema:
+    """Its values are bounded, since the event loop has to make and hand on each one."""
+    try:
+        parsed = schema.model_validate(parse_object(text, settings))
+    except ValidationError as error:
+        raise as_refusal(error) from error
+    most = SPARE_VALUES + settings.max_texts
+    if text.count(b",") >= most and (count := _STRINGS.sub(b"", text).count(b",") + 1) > most:
+        raise LimitExceeded(
+            f"the body has {count:,} values, but may have {most:,}, which is {SPARE_VALUES:,} "
+            "more than --max-texts"
+        )
+    return parsed
 
 
 def _loads(text: bytes) -> Any:

@@ -5,11 +5,13 @@ from abc import abstractmethod
 from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
+import orjson
 from pydantic import BaseModel, BeforeValidator, Field
 from pydantic_core import PydanticCustomError
 
 from app.errors import InvalidField
 from app.pool.texts import Encoded
+from app.protocol.content import JSON_HEADERS, Content
 from engine.text.dense import sigmoid
 from engine.text.description import Task, TextDescription
 from engine.text.embedding import normalized
@@ -59,6 +61,10 @@ class TextsRequest(BaseModel):
 
     @abstractmethod
     def reply(self, encoded: Encoded, model: TextDescription) -> dict[str, Any]: ...
+
+    def encode_reply(self, encoded: Encoded, model: TextDescription) -> Content:
+        text = orjson.dumps(self.reply(encoded, model), option=orjson.OPT_SERIALIZE_NUMPY)
+        return Content([text], JSON_HEADERS)
 
     def _reply(self, encoded: Encoded, **fields: Any) -> dict[str, Any]:
         usage = dict.fromkeys(Usage.model_fields, encoded.token_count)

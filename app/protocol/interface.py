@@ -46,6 +46,10 @@ class Interface:
         default_factory=lambda: Cache(MAX_OUTLINES), init=False, compare=False
     )
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A coder needs none of what has been remembered."""
+        return vars(self) | {"known_outlines": Cache(MAX_OUTLINES)}
+
     @cached_property
     def outputs(self) -> Mapping[str, TensorSpec]:
         return {spec.name: spec for spec in self.signature.outputs}

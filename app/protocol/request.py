@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import orjson
 
-from app.protocol.documents import parse_object
+from app.protocol.documents import SMALL_JSON_BYTES, parse_object
 from app.protocol.interface import Interface, declared_shape
 from app.protocol.outline import Outline, Wanted, field, read_outline
 from app.protocol.tensors import as_text, from_binary, from_json
@@ -50,6 +50,15 @@ def decode_request(
         if len(key) <= MAX_OUTLINE_BYTES:
             model.known_outlines.put(key, outline)
     return InferenceRequest(_fitted(_inputs(outline, data, body, json_bytes), model), outline, id)
+
+
+def is_quick_to_decode(body: bytes, length_header: bytes | None, model: Interface) -> bool:
+    """Binary numbers take no time, however many they are."""
+    if len(body) < SMALL_JSON_BYTES:
+        return True
+    if length_header is None or any(spec.dtype == STRING for spec in model.signature.inputs):
+        return False
+    return _json_length(length_header, len(body)) < SMALL_JSON_BYTES
 
 
 def _json_length(header: bytes, body_bytes: int) -> int:

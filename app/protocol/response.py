@@ -8,17 +8,38 @@ import numpy as np
 import orjson
 
 from app.pool import Reply
+from app.protocol.compression import compressed
+from app.protocol.content import JSON_HEADERS, JSON_NUMBER_BYTES, SMALL_REPLY_BYTES, Content
 from app.protocol.interface import Interface
-from app.protocol.request import InferenceRequest
+from app.protocol.request import LENGTH_KEY, InferenceRequest
 from app.protocol.tensors import to_binary, to_json
 from engine.datatypes import datatype_name
 from simulator.ir.dtypes import STRING, Array
 
+CLASS_BYTES = 64  # about, for a score that is ranked and perhaps described
+
+
+def expected_bytes(request: InferenceRequest, reply: Reply) -> int:
+    """Roughly, of the outputs and of what is written for them."""
+    size = len(request.id)
+    for name, (binary, classes) in request.outline.outputs.items():
+        array = reply.outputs[name]
+        each = CLASS_BYTES if classes else 0 if binary else JSON_NUMBER_BYTES
+        size += array.nbytes + each * array.size
+    return size
+
+
+def is_sent_as_it_is(request: InferenceRequest, reply: Reply) -> bool:
+    """Whether encoding takes no time, however large the outputs."""
+    return len(request.id) < SMALL_REPLY_BYTES and all(
+        binary and not classes and reply.outputs[name].dtype != STRING
+        for name, (binary, classes) in request.outline.outputs.items()
+    )
+
 
 def encode_response(
-    request: InferenceRequest, reply: Reply, model: Interface
-) -> tuple[bytes, int | None]:
-    """The body, and the length of its JSON if binary tensors follow that."""
+    request: InferenceRequest, reply: Reply, model: Interface, coding: str | None
+) -> Content:
     outputs, blobs = [], []
     for name, wanted in request.outline.outputs.items():
         array = reply.outputs[name]
@@ -58,7 +79,12 @@ def encode_response(
     }
     document["outputs"] = outputs
     text = orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY)
-    return (b"".join([text, *blobs]), len(text)) if blobs else (text, None)
+    if blobs:
+        headers = [(b"content-type", b"application/octet-stream"), (LENGTH_KEY, b"%d" % len(text))]
+    else:
+        headers = JSON_HEADERS
+    content = Content([text, *blobs], headers)
+    return compressed(content, coding) if coding else content
 
 
 def top_classes(scores: Array, count: int, labels: Sequence[object], *, batched: bool) -> Array:

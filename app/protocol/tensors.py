@@ -1,6 +1,5 @@
 """One tensor's elements, to and from JSON and the binary form. Arrays here are flat."""
 
-import math
 import struct
 from collections.abc import Callable
 from contextvars import Context
@@ -27,6 +26,7 @@ _PLAIN_TYPES: dict[str, set[type]] = {
 }
 _NONE: set[type] = set()
 _NOT_FINITE = {"nan", "inf", "-inf", "infinity", "-infinity"}
+_WORDS = np.array([b'"NaN"', b'"Infinity"', b'"-Infinity"'], object)
 _EXACT_FLOATS = 2**53
 _NULL = ord("n")  # no number has this letter
 _STRICT = Context()  # in which overflow raises; np.errstate costs more than a small tensor does
@@ -135,9 +135,10 @@ def as_text(data: memoryview) -> str:
     return str(data, "utf-8", "surrogateescape")
 
 
-def to_binary(array: Array) -> bytes:
+def to_binary(array: Array) -> bytes | memoryview:
+    """Numbers are a view of `array`, not a copy."""
     if array.dtype != STRING:
-        return array.tobytes()
+        return array.ravel().view(np.uint8).data
     strings = (text.encode(errors="surrogateescape") for text in array.flat)
     return b"".join(_LENGTH.pack(len(string)) + string for string in strings)
 
@@ -155,9 +156,7 @@ def to_json(name: str, array: Array) -> orjson.Fragment:
             f"output {name!r} holds values that JSON cannot carry; ask for it with binary_data"
         ) from None
     if flat.dtype.kind == "f" and _NULL in text:
-        text = orjson.dumps([x if math.isfinite(x) else _spell(x) for x in flat.tolist()])
+        odd = flat[~np.isfinite(flat)]
+        words = _WORDS[np.where(np.isnan(odd), 0, np.where(odd > 0, 1, 2))]
+        text = text.replace(b"null", b"%b") % tuple(words)
     return orjson.Fragment(text)
-
-
-def _spell(value: float) -> str:
-    return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"

@@ -2,51 +2,17 @@
 
 import json
 import re
-import socket
 import time
 import zlib
-from contextlib import contextmanager
-from email import message_from_bytes
 
 import numpy as np
 import pytest
 
 from app.http.direct import Head
-from tests.support.server import Server, request, wait_until
+from tests.support.server import Server, wait_until
 from tests.support.serving import ADD, ADD_INPUTS, HOLDING, ROW, times, waiting
+from tests.support.sockets import connected, text, values
 from tests.support.workloads import stopped, wait_for_busy
-
-
-def text(inputs=ADD_INPUTS, *headers, model="add", **fields):
-    body = json.dumps(request(inputs, **fields))
-    head = [f"POST /v2/models/{model}/infer HTTP/1.1", "Host: localhost", *headers]
-    return "\r\n".join([*head, f"Content-Length: {len(body)}", "", body]).encode()
-
-
-@contextmanager
-def connected(server):
-    """A function that sends bytes, and one that reads the next answer."""
-    host, port = server.address.split(":")
-    with socket.create_connection((host, int(port)), 60) as peer, peer.makefile("rb") as answers:
-        peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-
-        def read():
-            if not (status := answers.readline()):
-                return None
-            headers = message_from_bytes(b"".join(iter(answers.readline, b"\r\n")))
-            return (
-                int(status.split()[1]),
-                dict(headers),
-                answers.read(int(headers["content-length"])),
-            )
-
-        yield peer.sendall, read
-
-
-def values(answer):
-    status, _, body = answer
-    assert status == 200, body
-    return json.loads(body)["outputs"][0]["data"]
 
 
 def untimed(status, headers, body):
@@ -135,9 +101,14 @@ def test_pipelined_requests_run_once_and_are_answered_in_order(server, name):
     assert stats["execution_count"] == 5
 
 
-def test_a_connection_is_closed_when_idle_but_not_while_its_request_waits(server, name):
-    server.put(name, times(2), {"config.pbtxt": HOLDING.format("")})
-    with connected(server) as (send, read), connected(server) as (send_once, read_once):
+def test_a_connection_is_closed_when_idle_but_not_while_its_request_waits(tmp_path, name):
+    with (
+        Server(tmp_path, "--keep-alive-timeout", 1) as server,
+        connected(server) as (send, read),
+        connected(server) as (send_once, read_once),
+    ):
+        server.put("add", ADD)
+        server.put(name, times(2), {"config.pbtxt": HOLDING.format("")})
         send(text())
         assert values(read()) == [4, 8]
         send(text(ROW, model=name))

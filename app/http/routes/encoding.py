@@ -1,17 +1,16 @@
 """Embeddings, reranking and classification."""
 
-import asyncio
 from functools import partial
 
-import orjson
 from fastapi import Request, Response
 
 from app.errors import TooLarge
-from app.http.bodies import THREAD_BYTES
+from app.http.replies import respond
 from app.http.routes.dependencies import services
 from app.http.routes.text import begin_errand, find_text_model, text_router
 from app.pool.texts import encode_texts
 from app.protocol import encoding
+from app.protocol.content import JSON_NUMBER_BYTES, SMALL_REPLY_BYTES
 from app.protocol.schemas import json_body
 from app.settings import Settings
 from engine.errors import LimitExceeded, Refusal
@@ -64,13 +63,13 @@ async def _answer(request: Request, schema: type[encoding.TextsRequest]) -> Resp
             raise
         errand = begin_errand(app, model, body, partial(encode_texts, texts=asked.texts))
         encoded = await body.unless_disconnected(errand)
-
-    def coded() -> bytes:
-        return orjson.dumps(asked.reply(encoded, model.text), option=orjson.OPT_SERIALIZE_NUMPY)
-
-    is_small = encoded.answers.nbytes < THREAD_BYTES
-    content = coded() if is_small else await asyncio.to_thread(coded)
-    return Response(content, media_type="application/json")
+        size = encoded.answers.size * JSON_NUMBER_BYTES
+        if size < SMALL_REPLY_BYTES:
+            content = asked.encode_reply(encoded, model.text)
+        else:
+            body.hold_reply(encoded.answers.nbytes)
+            content = await app.bodies.coders.write(size, asked.encode_reply, encoded, model.text)
+    return respond(content, app.bodies)
 
 
 def _check_limits(texts: Texts, settings: Settings) -> None:

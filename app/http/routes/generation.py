@@ -11,12 +11,14 @@ from starlette.types import Receive, Scope, Send
 
 from app.errors import Disconnected, openai_error
 from app.http.bodies import Body
+from app.http.replies import respond
 from app.http.routes.dependencies import services
 from app.http.routes.text import begin_errand, find_text_model, text_router
 from app.logs import bugs, log
 from app.pool.completions import Delta, TokenCounts, complete
 from app.protocol import completions
 from app.protocol.completions import Json, Replies
+from app.protocol.content import JSON_HEADERS, Content
 from app.protocol.generation import ChatRequest, CompletionRequest, GenerationRequest
 from app.protocol.schemas import json_body
 from engine.errors import Refusal, Unavailable
@@ -73,8 +75,8 @@ async def _answer(
         deltas: list[Delta] = []
         errand = begin_errand(app, model, body, partial(work, show=deltas.append))
         counts = await body.unless_disconnected(errand)
-    content = orjson.dumps(replies_to(asked).whole(deltas, counts))
-    return Response(content, media_type="application/json")
+    text = orjson.dumps(replies_to(asked).whole(deltas, counts))
+    return respond(Content([text], JSON_HEADERS), app.bodies)
 
 
 class _Events(Response):

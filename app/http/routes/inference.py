@@ -2,26 +2,28 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from functools import partial
+from dataclasses import replace
 from typing import NamedTuple
 
 from fastapi import APIRouter, Request, Response
 
 from app.http.access import Headers
+from app.http.bodies import Body
 from app.http.latency import record_latency
+from app.http.replies import respond
 from app.http.routes.dependencies import Services, services
 from app.pool import Reply
 from app.protocol import schemas
-from app.protocol.compression import MAX_COMPRESSED_REPLY, compress, preferred_coding
+from app.protocol.compression import preferred_coding
+from app.protocol.content import SMALL_REPLY_BYTES, Content
 from app.protocol.interface import Interface
-from app.protocol.request import LENGTH_KEY, InferenceRequest, decode_request
-from app.protocol.response import encode_response
+from app.protocol.request import LENGTH_KEY, InferenceRequest, decode_request, is_quick_to_decode
+from app.protocol.response import encode_response, expected_bytes, is_sent_as_it_is
 from app.repository.served import Served
 from engine.errors import Refusal
 
 router = APIRouter(tags=["inference"])
 
-THREAD_BYTES = 1 << 20  # from here on, coding leaves the event loop
 SUBMITTED = "ipuserve.submitted"  # the scope's key for a request that its connection began
 
 
@@ -59,12 +61,9 @@ async def answer(
             served, call = await _decode(data, body.headers.get(LENGTH_KEY), app, find)
             future, began = submit(app, served, call), body.arrived
         reply = await body.unless_disconnected(future)
-    coded = partial(encode, call, reply, served.interface, body.headers)
-    content, headers = coded() if is_small(reply) else await asyncio.to_thread(coded)
+        content = await _encode(call, reply, served.interface, body, app)
     record_latency(served.model, call, began, reply.times, app.settings)
-    response = Response(content)
-    response.raw_headers += headers
-    return response
+    return respond(content, app.bodies)
 
 
 async def _decode(
@@ -73,9 +72,10 @@ async def _decode(
     """The version is current when this returns, even if another took over while it decoded."""
     served = await find()
     try:
-        if len(data) < THREAD_BYTES:
+        if is_quick_to_decode(data, length, served.interface):
             return served, decode_request(data, length, served.interface, app.settings)
-        call = await asyncio.to_thread(decode_request, data, length, served.interface, app.settings)
+        arguments = (length, served.interface, app.settings)
+        call = await app.bodies.coders.read(decode_request, data, *arguments)
     except Refusal:
         served.model.stats.add_failure("OTHER")
         raise
@@ -87,20 +87,21 @@ def submit(app: Services, served: Served, call: InferenceRequest) -> asyncio.Fut
     return app.pool.submit(served.model, call.inputs, list(outputs), priority, timeout_seconds)
 
 
-def is_small(reply: Reply) -> bool:
-    return sum([array.nbytes for array in reply.outputs.values()]) < THREAD_BYTES
+def is_small(call: InferenceRequest, reply: Reply) -> bool:
+    return expected_bytes(call, reply) < SMALL_REPLY_BYTES
 
 
-def encode(
-    call: InferenceRequest, reply: Reply, model: Interface, asked: Headers
-) -> tuple[bytes, list[tuple[bytes, bytes]]]:
-    """The body of the answer, and the headers that describe it."""
-    body, json_bytes = encode_response(call, reply, model)
-    if json_bytes is None:
-        headers = [(b"content-type", b"application/json")]
-    else:
-        headers = [(b"content-type", b"application/octet-stream"), (LENGTH_KEY, b"%d" % json_bytes)]
+def coding_of(asked: Headers) -> str | None:
     accepted = asked.get(b"accept-encoding")
-    if accepted and len(body) <= MAX_COMPRESSED_REPLY and (coding := preferred_coding(accepted)):
-        return compress(body, coding), [*headers, (b"content-encoding", coding.encode())]
-    return body, headers
+    return preferred_coding(accepted) if accepted else None
+
+
+async def _encode(
+    call: InferenceRequest, reply: Reply, model: Interface, body: Body, app: Services
+) -> Content:
+    coding = coding_of(body.headers)
+    if is_small(call, reply) or (coding is None and is_sent_as_it_is(call, reply)):
+        return encode_response(call, reply, model, coding)
+    body.hold_reply(sum(array.nbytes for array in reply.outputs.values()))
+    arguments = (replace(call, inputs={}), reply, model, coding)
+    return await app.bodies.coders.write(expected_bytes(call, reply), encode_response, *arguments)

@@ -1,5 +1,6 @@
 """The server as a whole: health, metadata, devices and metrics."""
 
+import asyncio
 from typing import Any
 
 from fastapi import APIRouter, Response
@@ -59,5 +60,6 @@ async def all_statistics(app: App) -> dict[str, list[dict[str, Any]]]:
 
 @router.get("/metrics", response_class=PlainTextResponse)
 async def metrics(app: App) -> Response:
-    text = generate_latest(Metrics(app.registry.serving(), app.pool.devices()))
+    collector = Metrics(app.registry.serving(), app.pool.devices())
+    text = await asyncio.to_thread(generate_latest, collector)  # some forty lines for each version
     return Response(text, media_type="text/plain; version=0.0.4")

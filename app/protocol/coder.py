@@ -1,0 +1,45 @@
+"""A coder's process. It reads and writes the bodies that would hold up the server's event loop."""
+
+import traceback
+from collections.abc import Callable
+from pickle import PickleBuffer
+from typing import Any
+
+from app.pool import system
+from app.pool.child import Parent, run_child
+from app.pool.messages import Answer
+from app.protocol.content import Content, check_reply_size
+from app.settings import Settings
+from engine.errors import EngineError, InternalError
+
+
+def read(reader: Callable[..., object], data: Any, *arguments: object) -> object:
+    return reader(bytes(data), *arguments)
+
+
+def write(writer: Callable[..., Content], settings: Settings, *arguments: object) -> object:
+    content = writer(*arguments)
+    check_reply_size(content.size, settings)
+    return list(map(PickleBuffer, content.parts)), content.headers
+
+
+def serve(parent: Parent, memory_bytes: int) -> None:
+    system.confine(memory_bytes)
+    parent.send(Answer(None))
+    while True:
+        parent.send(Answer(_outcome(parent.receive())))
+
+
+def _outcome(work: Callable[[], object]) -> object:
+    try:
+        return work()
+    except MemoryError:
+        raise
+    except EngineError as error:
+        return error.with_traceback(None)
+    except Exception:
+        return InternalError(traceback.format_exc())
+
+
+if __name__ == "__main__":
+    run_child(serve)
