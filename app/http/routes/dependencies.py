@@ -38,7 +38,7 @@ async def _services(request: Request) -> Services:
 
 
 App = Annotated[Services, Depends(_services)]
-Name = Annotated[str, Path(examples=["add"])]
+Name = Annotated[str, Path(openapi_examples={"add": {"value": "add"}})]
 
 
 async def _version(request: Request) -> str | None:
@@ -67,7 +67,9 @@ async def _named(name: Name) -> None:
     """Puts the path's parameter in /docs."""
 
 
-async def _numbered(name: Name, version: Annotated[str, Path(examples=["1"])]) -> None:
+async def _numbered(
+    name: Name, version: Annotated[str, Path(openapi_examples={"1": {"value": "1"}})]
+) -> None:
     """Puts the path's parameters in /docs."""
 
 
