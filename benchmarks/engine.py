@@ -1,6 +1,6 @@
 """Times the engine beside onnxruntime at its default optimisation, on one thread each.
 
-    python -m benchmarks.engine FOLDER [ROW...] [--seconds 1.5]
+    python -m benchmarks.engine FOLDER [ROW...] [--seconds 1.5] [--kernels jit]
 
 FOLDER is laid out as for benchmarks.zoo. A ROW is the name of one of its models, or one of
 add_mul_add and threads; the last needs `minilm` and `resnet50`.
@@ -28,10 +28,19 @@ from simulator import Device
 from simulator.kernels.blas import kernel_name
 from tests.support.models import normal, parse
 
-MINILM_TARGETS = {(1, 16): 1.0, (1, 128): 1.1, (8, 128): 1.1}
-RESNET_TARGET, ADD_MUL_ADD_TARGET, NETWORK_TARGET, OTHER_TARGET = 1.3, 0.8, 1.5, 3.0
-THREADS_TARGET = 1.5
-NETWORK = re.compile("Conv|Softmax|Attention")
+MINILM_SHAPES = [(1, 16), (1, 128), (8, 128)]
+# The most of onnxruntime's time: for a model, at each shape for MiniLM, or else for its kind.
+TARGETS = {
+    "numpy": {"minilm": (1.0, 1.1, 1.1), "resnet50": 1.3, "transformer": 1.5, "cnn": 1.5},
+    "jit": {
+        "minilm": (0.95, 0.95, 0.95),
+        **dict.fromkeys(["bert_base", "resnet50"], 0.95),
+        **dict.fromkeys(["minilm_int8", "resnet50_qdq", "cnn"], 1.2),
+        "transformer": 1.0,
+    },
+}
+ADD_MUL_ADD_TARGET, OTHER_TARGET, THREADS_TARGET = 0.8, 3.0, 1.5
+TRANSFORMER = re.compile("Softmax|Attention")
 NOT_A_PLAIN_NETWORK = re.compile("ai.onnx.ml|Loop|LSTM|GRU|NonZero")
 LEAST_ROUNDS = 3
 ROW = "{:<26}{:<14}{:>9}{:>9}{:>9}{:>9}{:>6}{:>7}{:>8}  {}"
@@ -82,9 +91,9 @@ def blas_share(device, run):
     return sum(spent) * 1e3 / total
 
 
-def compare(name, path, cases, seconds):
+def compare(name, path, cases, seconds, kernels):
     """Prints a row for each pair of inputs and target. Returns whether all outputs agreed."""
-    peer, device = peer_session(path), Device()
+    peer, device = peer_session(path), Device(kernels=kernels)
     session, (measure, tolerance) = session_on(device, path), standard_for(path)
     all_agree = True
     for inputs, target in cases:
@@ -113,35 +122,46 @@ def compare(name, path, cases, seconds):
     return all_agree
 
 
-def compare_model(folder, seconds):
+def compare_model(folder, seconds, kernels):
     path = folder / "model.onnx"
     cases = [read_case(case)[0] for case in sorted(folder.glob("*.npz"))]
+    targets = TARGETS[kernels]
+    target = targets.get(folder.name) or targets.get(kind_of(path), OTHER_TARGET)
     if folder.name == "minilm":
-        targets = [(tokens(folder, shape), target) for shape, target in MINILM_TARGETS.items()]
-        return compare(folder.name, path, targets, 3 * seconds)
+        rows = zip([tokens(folder, shape) for shape in MINILM_SHAPES], target, strict=True)
+        return compare(folder.name, path, rows, 3 * seconds, kernels)
     if folder.name == "resnet50":
-        return compare(folder.name, path, [(cases[0], RESNET_TARGET)], 3 * seconds)
+        return compare(folder.name, path, [(cases[0], target)], 3 * seconds, kernels)
+    return compare(folder.name, path, [(inputs, target) for inputs in cases], seconds, kernels)
+
+
+def kind_of(path):
     nodes = onnx.load(path, load_external_data=False).graph.node
     operators = " ".join({f"{node.domain}.{node.op_type}" for node in nodes})
     is_float32 = standard_for(path)[1] < 1e-2
-    is_network = NETWORK.search(operators) and not NOT_A_PLAIN_NETWORK.search(operators)
-    target = NETWORK_TARGET if is_float32 and is_network else OTHER_TARGET
-    return compare(folder.name, path, [(inputs, target) for inputs in cases], seconds)
+    if not is_float32 or NOT_A_PLAIN_NETWORK.search(operators):
+        return None
+    return (
+        "transformer" if TRANSFORMER.search(operators) else "cnn" if "Conv" in operators else None
+    )
 
 
-def compare_add_mul_add(seconds):
+def compare_add_mul_add(seconds, kernels):
     shape = [8, 112, 112, 64]
     text = f"""(float{shape} a, float{shape} b) => (float{shape} y) {{
         s = Add(a, b)  p = Mul(s, m)  r = Add(p, c)  y = Relu(r) }}"""
     inputs = {"a": normal(*shape), "b": normal(*shape, seed=1)}
     with tempfile.NamedTemporaryFile(suffix=".onnx") as file:
         onnx.save(parse(text, m=normal(64), c=normal(64, seed=1)), file.name)
-        return compare("add_mul_add", Path(file.name), [(inputs, ADD_MUL_ADD_TARGET)], seconds)
+        return compare(
+            "add_mul_add", Path(file.name), [(inputs, ADD_MUL_ADD_TARGET)], seconds, kernels
+        )
 
 
-def time_threads(folder, inputs, seconds):
+def time_threads(folder, inputs, seconds, kernels):
     runs = [
-        partial(session_on(Device(threads=n), folder / "model.onnx").run, inputs) for n in (1, 2)
+        partial(session_on(Device(threads=n, kernels=kernels), folder / "model.onnx").run, inputs)
+        for n in (1, 2)
     ]
     for run in runs:
         run()
@@ -159,8 +179,9 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("rows", nargs="*")
     parser.add_argument("--seconds", type=float, default=1.5, help="how long to time each row")
+    parser.add_argument("--kernels", choices=("numpy", "jit"), default="numpy")
     arguments = parser.parse_args()
-    folder, seconds = arguments.folder, arguments.seconds
+    folder, seconds, kernels = arguments.folder, arguments.seconds, arguments.kernels
     models = sorted(path.parent.name for path in folder.glob("*/model.onnx"))
     known = [*models, "add_mul_add"]
     if {"minilm", "resnet50"} <= set(models):
@@ -170,15 +191,16 @@ def main():
         parser.error(f"{folder} gives no row {', '.join(sorted(unknown))}; try {', '.join(known)}")
 
     versions = f"numpy {np.__version__}, onnxruntime {onnxruntime.__version__}"
-    print(f"{versions}, BLAS kernel {kernel_name() or 'unknown'}")
+    print(f"{versions}, BLAS kernel {kernel_name() or 'unknown'}, {kernels} kernels")
     times = "p50 ms", "p99 ms", "ort p50", "ort p99"
     print(ROW.format("model", "input", *times, "BLAS", "ratio", "target", ""))
-    agreed = [compare_model(folder / name, seconds) for name in rows if name in models]
+    agreed = [compare_model(folder / name, seconds, kernels) for name in rows if name in models]
     if "add_mul_add" in rows:
-        agreed.append(compare_add_mul_add(seconds))
+        agreed.append(compare_add_mul_add(seconds, kernels))
     if "threads" in rows:
-        time_threads(folder / "resnet50", read_case(folder / "resnet50/case_0.npz")[0], seconds)
-        time_threads(folder / "minilm", tokens(folder / "minilm", (8, 128)), seconds)
+        image, _ = read_case(folder / "resnet50/case_0.npz")
+        time_threads(folder / "resnet50", image, seconds, kernels)
+        time_threads(folder / "minilm", tokens(folder / "minilm", (8, 128)), seconds, kernels)
     return 0 if all(agreed) else 1
 
 

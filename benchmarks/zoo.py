@@ -1,6 +1,6 @@
 """Uploads every model in a folder to a fresh server, and checks its answers and its speed.
 
-    python -m benchmarks.zoo FOLDER [NAME...] [--repeats 9]
+    python -m benchmarks.zoo FOLDER [NAME...] [--repeats 9] [--kernels jit]
 
 FOLDER/NAME holds model.onnx, its external data, and cases: .npz files of arrays named in/INPUT and
 out/OUTPUT. The columns are:
@@ -144,10 +144,10 @@ def check(folder, server, client, repeats):
     return bool(verdicts) and all(verdicts)
 
 
-def passes(folder, repeats):
+def passes(folder, repeats, kernels):
     with (
         tempfile.TemporaryDirectory() as repository,
-        Server(repository) as server,
+        Server(repository, "--kernels", kernels) as server,
         http.InferenceServerClient(server.address, network_timeout=600) as client,
     ):
         try:
@@ -164,6 +164,7 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", help="the models to run (default: all)")
     parser.add_argument("--repeats", type=int, default=9, help="timed runs of each case")
+    parser.add_argument("--kernels", choices=("numpy", "jit"), default="numpy")
     arguments = parser.parse_args()
     found = {path.parent.name: path.parent for path in arguments.folder.glob("*/model.onnx")}
     names = arguments.names or sorted(found)
@@ -175,7 +176,8 @@ def main():
             "model", "case", "error", "allowed", "first s", "ms", "ort ms", "ratio", "peak MB", ""
         )
     )
-    failed = [name for name in names if not passes(found[name], max(1, arguments.repeats))]
+    repeats = max(1, arguments.repeats)
+    failed = [name for name in names if not passes(found[name], repeats, arguments.kernels)]
     print(f"{len(names) - len(failed)} of {len(names)} models pass", *failed)
     return bool(failed)
 

@@ -1,6 +1,6 @@
 """Requests a second from ipuserve and from Triton with onnxruntime, by wrk on loopback.
 
-    python -m benchmarks.serving ZOO --triton VENV
+    python -m benchmarks.serving ZOO --triton VENV [--kernels jit]
 
 ZOO holds minilm, minilm_int8, bert_base and resnet50, each with a model.onnx.
 VENV is a virtual environment of this Python
@@ -27,6 +27,7 @@ ADD = """<ir_version: 10, opset_import: ["": 20]>
     add (float[2] a, float[2] b) => (float[2] sum) { sum = Add(a, b) }"""
 OURS, UNMERGED = "ipuserve", "ipuserve --max-batch 1"
 PEER, BATCHING_PEER = "Triton", "Triton, batching"
+JIT_TARGETS = {"sentences": 1.5, "mixed": 1.15, "resnet": 1.05}
 random = np.random.default_rng(0)
 
 
@@ -168,6 +169,7 @@ def main():
     parser.add_argument("--only", nargs="+", metavar="LOAD", help="such as add or sentences")
     parser.add_argument("--seconds", type=int, default=5, help="of each round")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--kernels", choices=("numpy", "jit"), default="numpy")
     options = parser.parse_args()
     known = loads(options.zoo)
     if unknown := set(options.only or ()) - set(known):
@@ -177,13 +179,15 @@ def main():
     for key, load in known.items():
         if options.only and key not in options.only:
             continue
+        if options.kernels == "jit":
+            load = load._replace(target=JIT_TARGETS.get(key, load.target), over_unmerged=None)
         with ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             path = options.zoo / load.model / "model.onnx"
             if load.model == "add":
                 onnx.save(onnx.parser.parse_model(ADD), path := folder / "add.onnx")
             models = {load.model: path}
-            starts = {OURS: servers.ipuserve(folder / "ours", models)}
+            starts = {OURS: servers.ipuserve(folder / "ours", models, "--kernels", options.kernels)}
             if load.over_unmerged:
                 starts[UNMERGED] = servers.ipuserve(folder / "solo", models, "--max-batch", 1)
             for name in (PEER, BATCHING_PEER) if options.triton and load.target else ():

@@ -1,6 +1,6 @@
 """Checks the text routes against reference answers, and times them beside onnxruntime.
 
-    python -m benchmarks.text FOLDER [NAME...] [--seconds 10]
+    python -m benchmarks.text FOLDER [NAME...] [--seconds 10] [--kernels jit]
 
 FOLDER holds model folders, each with a cases.json of the answers that its own library gave:
 
@@ -26,17 +26,18 @@ from benchmarks.text import encoders, generation
 from tests.support.server import COMMAND, ENVIRONMENT, Server
 
 
-def measure(folder, seconds):
+def measure(folder, seconds, kernels):
     cases, name = json.loads((folder / "cases.json").read_text()), folder.name
     cores = 1 if cases["kind"] == "generate" else usable_cores()
-    with tempfile.TemporaryDirectory() as models, Server(models, "--devices", cores) as server:
+    flags = "--devices", cores, "--kernels", kernels
+    with tempfile.TemporaryDirectory() as models, Server(models, *flags) as server:
         deploy = [*COMMAND, "deploy", folder, "--url", server.url]
         subprocess.run(deploy, env=ENVIRONMENT, check=True, stdout=subprocess.DEVNULL)
         if cases["kind"] == "generate":
-            return generation.measure(server, name, folder, cases, seconds)
+            return generation.measure(server, name, folder, cases, seconds, kernels)
         agrees = encoders.check(server, name, cases)
         if cases["kind"] == "embed":
-            agrees &= encoders.time_sentences(server, name, folder, cores, seconds)
+            agrees &= encoders.time_sentences(server, name, folder, cores, seconds, kernels)
     return agrees
 
 
@@ -47,11 +48,14 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--seconds", type=float, default=10)
+    parser.add_argument("--kernels", choices=("numpy", "jit"), default="numpy")
     arguments = parser.parse_args()
     found = sorted(path.parent.name for path in arguments.folder.glob("*/cases.json"))
     if not (names := arguments.names or found):
         parser.error(f"no folder in {arguments.folder} has a cases.json")
-    agreed = [measure(arguments.folder / name, arguments.seconds) for name in names]
+    agreed = [
+        measure(arguments.folder / name, arguments.seconds, arguments.kernels) for name in names
+    ]
     sys.exit(not all(agreed))
 
 

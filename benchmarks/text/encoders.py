@@ -14,6 +14,7 @@ from tests.support.server import succeeded
 from tests.support.text import client_of
 
 TOLERANCE = 1e-3
+SLOWEST = {"numpy": 1.0, "jit": 0.85}  # of the peer's time
 SENTENCES, PEER_BATCH, WARM_ROUNDS = 256, 32, 3
 WORDS = """the a of and to in on for with was is that night ferry leaves harbour tea cold late
 morning captain tickets passengers weather lighthouse timetable unexpectedly crossing island"""
@@ -81,7 +82,7 @@ class Peer:
         return sums / np.linalg.norm(sums, axis=1, keepdims=True)
 
 
-def time_sentences(server, name, folder, cores, seconds):
+def time_sentences(server, name, folder, cores, seconds, kernels):
     """For a mean-pooled embedder. Every round has new sentences, as real traffic would."""
     peers = {
         f"{cores} threads": Peer(folder, threads=cores, callers=1),
@@ -112,6 +113,6 @@ def time_sentences(server, name, folder, cores, seconds):
     for label, ms in zip(peers, peer_ms, strict=True):
         print(
             f"{name}: {SENTENCES} sentences in {our_ms:.0f} ms; onnxruntime with {label} "
-            f"{ms:.0f} ms; ratio {our_ms / ms:.2f}  {verdict(our_ms <= ms)}"
+            f"{ms:.0f} ms; ratio {our_ms / ms:.2f}  {verdict(our_ms <= SLOWEST[kernels] * ms)}"
         )
     return error <= TOLERANCE

@@ -13,7 +13,8 @@ from benchmarks.engine import verdict
 from tests.support.server import succeeded
 
 MOST_COMPILES, LONG_ANSWER = 8, 200
-SLOWEST, STREAMS, LEAST_GAIN = 1.3, 8, 3.5
+STREAMS, LEAST_GAIN = 8, 3.5
+SLOWEST = {"numpy": (1.3, 1.3), "jit": (0.7, 1.2)}  # of the peer's time, in float32 and in 4 bits
 TIMED_TOKENS, LEAST_ROUNDS = 16, 3
 NEAR_TIE = 0.5  # between two logits. onnxruntime rounds the activations of 4-bit products.
 
@@ -70,6 +71,11 @@ def _answer(server, name, case, count):
     return choice["message"]["content"] if "message" in choice else choice["text"], reply["usage"]
 
 
+def is_packed(folder):
+    graph = onnx.load(folder / "model.onnx", load_external_data=False).graph
+    return any(node.op_type == "MatMulNBits" for node in graph.node)
+
+
 def count_compiles(server, name, cases):
     """On a server that has only loaded the model, so the checks at load count too."""
     _, usage = _answer(server, name, cases["cases"][-1], LONG_ANSWER)
@@ -84,8 +90,7 @@ def count_compiles(server, name, cases):
 def check(server, name, folder, cases, peer):
     """All cases at once. In 4 bits an answer may part from the reference at a near tie."""
     tokenizer = tokenizers.Tokenizer.from_file(folder / "tokenizer.json").compile()
-    graph = onnx.load(folder / "model.onnx", load_external_data=False).graph
-    is_rounded = any(node.op_type == "MatMulNBits" for node in graph.node)
+    is_rounded = is_packed(folder)
 
     def answer(case):
         return _answer(server, name, case, len(case["tokens"]))
@@ -113,7 +118,7 @@ def check(server, name, folder, cases, peer):
     return all(agreed)
 
 
-def time_tokens(server, name, cases, peer, seconds):
+def time_tokens(server, name, cases, peer, seconds, slowest):
     """Through HTTP, as streams, from when all have had their first token to when one ends."""
     case = cases["cases"][0]
 
@@ -141,7 +146,7 @@ def time_tokens(server, name, cases, peer, seconds):
     peer_ms, one_ms, step_ms = np.median(rounds, axis=0)
     print(
         f"{name}: a token in {one_ms:.1f} ms; onnxruntime {peer_ms:.1f} ms; "
-        f"ratio {one_ms / peer_ms:.2f}  {verdict(one_ms <= SLOWEST * peer_ms)}"
+        f"ratio {one_ms / peer_ms:.2f}  {verdict(one_ms <= slowest * peer_ms)}"
     )
     gain = STREAMS * one_ms / step_ms
     print(
@@ -150,10 +155,10 @@ def time_tokens(server, name, cases, peer, seconds):
     )
 
 
-def measure(server, name, folder, cases, seconds):
+def measure(server, name, folder, cases, seconds, kernels):
     """The server has one device. Returns whether the answers agree."""
     count_compiles(server, name, cases)
     peer = Peer(folder)
     agrees = check(server, name, folder, cases, peer)
-    time_tokens(server, name, cases, peer, seconds)
+    time_tokens(server, name, cases, peer, seconds, SLOWEST[kernels][is_packed(folder)])
     return agrees

@@ -6,25 +6,26 @@ for each chunk of rows                  which stays in the second cache
       for each tile of rows             and after the last slab, its epilogue
 """
 
-import os
 from collections.abc import Sequence
 from functools import cache
 
-from engine.jit.builder import UINT8, WORD
-from engine.jit.calls import Call, Callee, Table, invoke
+from engine.jit.builder import CACHE_LINE, UINT8, WORD
+from engine.jit.calls import Call, Callee, Spacing, Table, invoke
 from engine.jit.codelet import codelet_call
 from engine.jit.launch import SUMS, Schedule
 from engine.jit.operand import Operand
 from engine.jit.processor import Function, Processor
+from engine.jit.register import Register
 from engine.jit.rows import Rows
-from engine.jit.tile import FULL_PACE, LANE_BYTES, ROW_BYTES, Tiling, tiles
+from engine.jit.tile import LANE_BYTES, PACE_BITS, ROW_BYTES, Tiling, tiles
+from simulator.ir.dtypes import INT64
 from simulator.primitives.map import Map
 
-SLAB_BYTES = int(os.environ.get("SLAB", 96)) << 10
-CHUNK_BYTES = int(os.environ.get("CHUNK", 512)) << 10
-LEAST_CHUNK_ROWS, MOST_CHUNK_ROWS = int(os.environ.get("LEAST", 64)), 264
+SLAB_BYTES, CHUNK_BYTES = 96 << 10, 384 << 10
+LEAST_CHUNK_ROWS, MOST_CHUNK_ROWS = 64, 264
 WIDEST_PANEL = 64
-SLAB_WORDS = 3  # where its runs begin and end, and the size of its weights
+MANY_TILES = 4  # so many can fetch the widest panel, at a line for each step
+SLAB_ENTRY_BYTES = 3 * WORD  # where its runs begin and end, and the size of its weights
 
 
 def product_call(
@@ -41,17 +42,17 @@ def product_call(
     (lines, places), slabs = rows.entries(), _slabs(tiling, rows)
     return Call(
         _driver(tiling.processor),
-        [rows.x, panels],
+        [rows.x, panels, matrices[-1]],
         Table.of(lines),
         Table.of(places),
         len(places),
+        rows.padding(rows.x.shape[-1] + WIDEST_PANEL),
         slabs,
         slabs.end,
-        rows.padding(rows.x.shape[-1] + WIDEST_PANEL),
+        _chunk_rows(tiling, rows, row_count),
         tiles(tiling),
         tiling.height,
         tiling.width,
-        _chunk_rows(tiling, rows, row_count),
         codelet_call(tiling.processor, epilogue, [sums, *matrices], schedule),
     )
 
@@ -90,42 +91,70 @@ def _slabs(tiling: Tiling, rows: Rows) -> Table:
 
 @cache
 def _driver(processor: Processor) -> Function:
-    code = Callee(processor)
-    x, panels = code.operand(UINT8), code.operand(UINT8)
-    lines, places, line_length, slabs, slabs_end, padding = code.arguments(6)
-    tile_functions, height, width, chunk, epilogue = code.arguments(5)
-    entries = code.stack(MOST_CHUNK_ROWS * ROW_BYTES)
-    sums, sum_bytes = code.stack(MOST_CHUNK_ROWS * WIDEST_PANEL * LANE_BYTES), width * LANE_BYTES
-    # With one slab, every tile can have the same few lines of the cache.
-    sums_stride = (slabs_end - slabs > SLAB_WORDS * WORD).where(sum_bytes, 0)
+    return _Driver(processor).write()
 
-    for first in code.range(code.first_row, code.row_stop, chunk):
-        count = (code.row_stop - first).at_most(chunk)
+
+class _Driver:
+    def __init__(self, processor: Processor) -> None:
+        code = self.code = Callee(processor)
+        self.x, self.panels, self.out = (code.operand(UINT8, Spacing.STRIDED) for _ in range(3))
+        self.lines, self.places, self.line_length, self.padding = code.arguments(4)
+        self.slabs, self.slabs_end, self.chunk_rows = code.arguments(3)
+        self.tiles, self.height, self.width, self.epilogue = code.arguments(4)
+        self.entries = code.stack(MOST_CHUNK_ROWS * ROW_BYTES)
+        self.sums = code.stack(MOST_CHUNK_ROWS * WIDEST_PANEL * LANE_BYTES)
+
+    def write(self) -> Function:
+        code = self.code
+        for first in code.range(code.first_row, code.row_stop, self.chunk_rows):
+            count = (code.row_stop - first).at_most(self.chunk_rows)
+            self._find_rows(first, count)
+            for column in code.range(code.first_column, code.column_stop, self.width):
+                weights = code.variable(self.panels.at(column // self.width, column.like(0)))
+                for slab in code.range(self.slabs, self.slabs_end, SLAB_ENTRY_BYTES):
+                    weights.value = self._take_slab(slab, weights.value, first, count, column)
+        return code.compile()
+
+    def _find_rows(self, first: Register, count: Register) -> None:
+        code = self.code
         for row in code.range(0, count):
-            line = code.load(lines + (first + row) // line_length * ROW_BYTES, lanes=2)
-            place = code.load(places + (first + row) % line_length * ROW_BYTES, lanes=2)
-            code.store(entries + row * ROW_BYTES, line + place)
-        pace = code.constant(FULL_PACE) // ((count + height - 1) // height)
+            line, place = (first + row) // self.line_length, (first + row) % self.line_length
+            entry = code.load(self.lines + line * ROW_BYTES, lanes=2)
+            entry += code.load(self.places + place * ROW_BYTES, lanes=2)
+            code.store(self.entries + row * ROW_BYTES, entry)
 
-        for column in code.range(code.first_column, code.column_stop, width):
-            column_stop = (column + width).at_most(code.column_stop)
-            weights = code.variable(panels.address + column // width * panels.row_stride)
-            for slab in code.range(slabs, slabs_end, SLAB_WORDS * WORD):
-                runs, runs_end, slab_bytes = code.words(slab, SLAB_WORDS)
-                ahead = code.variable(weights.value + slab_bytes)
-                for row in code.range(0, count, height):
-                    rows, out = (count - row).at_most(height), sums + row * sums_stride
-                    code.call(
-                        code.load(tile_functions + (rows - 1) * WORD),
-                        *(weights.value, ahead.value, pace),
-                        *(x.address, entries + row * ROW_BYTES, runs, runs_end, padding, column),
-                        *(out, slab - slabs),
-                    )
-                    ahead.value += slab_bytes * pace // FULL_PACE
-                    with code.when(slabs_end.equals(slab + SLAB_WORDS * WORD)):
-                        top = first + row
-                        corner = top * sum_bytes + column * LANE_BYTES
-                        code.store(code.addresses + SUMS * WORD, out - corner)
-                        invoke(epilogue, code.addresses, top, top + rows, column, column_stop)
-                weights.value += slab_bytes
-    return code.compile()
+    def _take_slab(
+        self, slab: Register, weights: Register, first: Register, count: Register, column: Register
+    ) -> Register:
+        """Gives the address of the next slab's weights."""
+        code, height, sums_stride = self.code, self.height, self.width * LANE_BYTES
+        runs, runs_end, weight_bytes = code.words(slab, 3)
+        is_first, is_last = slab.equals(self.slabs), self.slabs_end.equals(slab + SLAB_ENTRY_BYTES)
+        tile_count = (count + height - 1) // height
+        pace, ahead = (
+            code.constant(1 << PACE_BITS) // tile_count,
+            code.variable(weights + weight_bytes),
+        )
+        for row in code.range(0, count, height):
+            top, rows = first + row, (count - row).at_most(height)
+            # With one slab, every tile can have the same few lines of the cache.
+            sums = self.sums + (is_first & is_last).where(0, row * sums_stride)
+            with code.when(is_last):
+                self._prefetch_result(top, top + rows, column)
+            which = (rows.equals(height) & (tile_count >= MANY_TILES)).where(0, rows)
+            of_weights = weights, ahead.value, pace
+            of_rows = self.x.address, self.entries + row * ROW_BYTES, runs, runs_end, self.padding
+            of_sums = column, sums, is_first.astype(INT64)
+            code.call(code.load(self.tiles + which * WORD), *of_weights, *of_rows, *of_sums)
+            ahead.value += weight_bytes * pace >> PACE_BITS
+            with code.when(is_last):
+                corner = top * sums_stride + column * LANE_BYTES
+                code.store(code.addresses + SUMS * WORD, sums - corner)
+                column_stop = (column + self.width).at_most(code.column_stop)
+                invoke(self.epilogue, code.addresses, top, top + rows, column, column_stop)
+        return weights + weight_bytes
+
+    def _prefetch_result(self, top: Register, bottom: Register, column: Register) -> None:
+        for row in self.code.range(top, bottom):
+            for line in range(0, WIDEST_PANEL * LANE_BYTES, CACHE_LINE):
+                self.code.prefetch(self.out.at(row, column) + line)

@@ -23,6 +23,7 @@ from simulator.primitives.prepared import PlanOnly
 MOST_OPERANDS = 48
 MOST_ARRAYS = 2 * MOST_OPERANDS  # with scratch
 SUMS = MOST_ARRAYS  # the position at which a product shows its epilogue the tile at hand
+SHORT_AXIS = 4
 
 Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
 
@@ -116,11 +117,15 @@ class Copy(NamedTuple):
         *outer, inner = (self.shape[axis] for axis in self.order)
         padded = space.scratch((*outer, inner + -inner % self.multiple), source.dtype)
         copy = padded[..., :inner].transpose(np.argsort(self.order))
+        # numpy is slow along a short axis, such as an image's colours.
+        planes = [(*[slice(None)] * self.order[-1], at) for at in range(min(inner, SHORT_AXIS))]
+        parts = planes if inner == len(planes) and source.shape == self.shape else [()]
 
         def fill(source: Array) -> None:
             if padded.size > copy.size:
                 padded.fill(0)
-            copy[...] = source
+            for part in parts:
+                copy[part] = source[part]
 
         return copy, fill
 

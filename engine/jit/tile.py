@@ -21,7 +21,8 @@ LANE_BYTES = 4
 MOST_ROWS = 8  # each takes an integer register
 ROW_BYTES = 2 * WORD  # its address, and its bits
 RUN_BYTES = 3 * WORD  # its offset from the row's address, its bits, and its length in bytes
-FULL_PACE = 256
+PACE_BITS = 8  # of its fraction
+UNROLLED_STEPS = 2
 
 Term = Callable[[Register, Register, Register], Register]  # from x, w and a total, the new total
 
@@ -53,16 +54,21 @@ class Tiling(NamedTuple):
 
 @cache
 def tiles(tiling: Tiling) -> Table:
-    """A function for each height, from 1 up."""
-    return Table(Tile(tiling, height).write() for height in range(1, tiling.height + 1))
+    """A function for a whole tile that is one of many, and then one for each height."""
+    of_few = [Tile(tiling, height, is_one_of_many=False) for height in range(1, tiling.height + 1)]
+    return Table(
+        tile.write() for tile in [Tile(tiling, tiling.height, is_one_of_many=True), *of_few]
+    )
 
 
 class Tile:
-    """While it reads its weights it fetches some of the next ones, at `pace` / `FULL_PACE` of the
-    speed. So the tiles of a panel share the wait for memory, and hide it behind their arithmetic.
+    """While it reads its weights it fetches some of the next ones, at a fraction of the pace. So
+    the tiles of a panel share the wait for memory, and hide it behind their arithmetic. Among
+    many, a line a step is enough, and every instruction counts.
     """
 
-    def __init__(self, tiling: Tiling, height: int) -> None:
+    def __init__(self, tiling: Tiling, height: int, *, is_one_of_many: bool) -> None:
+        self._is_one_of_many = is_one_of_many
         self.code = Code(tiling.processor, 11)
         self.vectors, self._lanes = tiling.vectors, tiling.processor.lanes
         self._format, self._height = tiling.format, height
@@ -73,7 +79,7 @@ class Tile:
 
     def write(self) -> Function:
         code, format = self.code, self._format
-        x, rows, runs, runs_end, padding, column, out, slab = code.parameters[3:]
+        x, rows, runs, runs_end, padding, column, out, is_first = code.parameters[3:]
         x += column * LANE_BYTES if format.is_depthwise else 0
         for run in code.range(runs, runs_end, RUN_BYTES):
             offset, taps, length = code.words(run, 3)
@@ -81,13 +87,12 @@ class Tile:
             for row in range(self._height):
                 address, taps_outside = code.words(rows + row * ROW_BYTES, 2)
                 starts.append((taps & taps_outside).equals(0).where(x + offset + address, padding))
-            step = format.step * format.row_type.itemsize
-            for at in [0] if format.is_depthwise else code.range(0, length, step):
+            for at in self._steps(length):
                 self._rows = [start + at for start in starts]
                 format.take_step(self)
         sums = [total for row in self._sums for total in row]
         places = [out + at * self._lanes * LANE_BYTES for at in range(len(sums))]
-        with code.when(slab > 0):
+        with code.when(is_first.equals(0)):
             for total, place in zip(sums, places, strict=True):
                 earlier = code.load(place, format.sum_type, self._lanes)
                 total.value = format.combine(total.value, earlier)
@@ -95,13 +100,26 @@ class Tile:
             code.store(place, total.value)
         return code.compile()
 
+    def _steps(self, length: Register) -> Iterator[Register]:
+        """How far along a run each one stands."""
+        code, done = self.code, length.like(0)
+        step = self._format.step * self._format.row_type.itemsize
+        if self._format.is_depthwise:
+            yield done
+            return
+        if self._is_one_of_many and step == LANE_BYTES:
+            done = length & -(UNROLLED_STEPS * step)
+            for at in code.range(0, done, UNROLLED_STEPS * step):
+                yield from (at + number * step for number in range(UNROLLED_STEPS))
+        yield from code.range(done, length, step)
+
     def next_weights(self, dtype: DType, per_lane: int = 1) -> list[Register]:
         code, lanes = self.code, self._lanes * per_lane
         size, first, ahead = lanes * dtype.itemsize, self._weights.value, self._ahead.value
-        for line in range(0, self.vectors * size, CACHE_LINE):
+        for line in [0] if self._is_one_of_many else range(0, self.vectors * size, CACHE_LINE):
             code.prefetch(ahead + line)
         self._weights.value = first + self.vectors * size
-        self._ahead.value = ahead + self._pace * (self.vectors * size) // FULL_PACE
+        self._ahead.value = ahead + (self._pace * (self.vectors * size) >> PACE_BITS)
         return [code.load(first + at * size, dtype, lanes) for at in range(self.vectors)]
 
     def accumulate(self, term: Term, weights: list[Register], lane: Register | None = None) -> None:
