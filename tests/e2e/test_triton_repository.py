@@ -34,6 +34,9 @@ output { name: "y" data_type: TYPE_FP32 dims: [1] reshape { shape: [] } }"""
 BROKEN = {
     "sequence_batching": "sequence_batching { oldest { max_candidate_sequences: 4 } }",
     "ensemble_scheduling": 'platform: "ensemble" ensemble_scheduling { step { model_name: "a" } }',
+    "scheduling": 'ensemble_scheduling { step [ { model_name: "a[0]" }, { model_name: "b" } ] }',
+    "batching": "sequence_batching { state # why\n [ { dims: [ -1 ] initial_state [ {} ] } ] }",
+    "repository_agents": "model_repository_agents { agents [ { parameters [ {} ] } ] }",
     "allow_ragged_batch": 'input { name: "x" allow_ragged_batch: true }',
     "python": 'backend: "python"',
     "another": 'name: "another_model"',
