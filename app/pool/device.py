@@ -56,6 +56,7 @@ class PoolDevice:
         self.residents: OrderedDict[PooledModel, None] = OrderedDict()  # by last use
         self.caches = LiveCaches(settings.cache_budget_bytes, lambda *job: self.send(Job(*job)))
         self.is_up = False
+        self.cannot_start = False  # its last worker never came up
         self.first_start: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._settings = settings
         self._memory_bytes, self._budget_bytes = settings.memory_bytes, settings.weight_budget_bytes
@@ -90,9 +91,9 @@ class PoolDevice:
                 self.first_start.set_exception(cause)
                 return
             log.warning("replacing a worker", extra={"device": self.id, "reason": str(cause)})
-            came_up = self.is_up
+            self.cannot_start = not self.is_up
             self._give_up_jobs(cause)
-            await asyncio.sleep(0 if came_up else RESTART_PAUSE_SECONDS)
+            await asyncio.sleep(RESTART_PAUSE_SECONDS if self.cannot_start else 0)
 
     def send(self, job: Job) -> None:
         try:
@@ -202,7 +203,7 @@ class PoolDevice:
 
     def _on_answer(self, answer: Answer) -> None:
         if not self.is_up:  # a worker's first message says that it is ready
-            self.is_up = True
+            self.is_up, self.cannot_start = True, False
             if not self.first_start.done():
                 self.first_start.set_result(None)
             self._listener.device_ready()

@@ -1,6 +1,8 @@
 """What a version's files held when it was first loaded. Every later load must find the same."""
 
 import hashlib
+import os
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -8,7 +10,7 @@ from pathlib import Path
 from typing import Self
 
 from engine.errors import Unavailable
-from engine.frontend.external import Stamp
+from engine.frontend.external import ExternalData, Stamp
 
 
 class Outdated(Unavailable):
@@ -43,6 +45,26 @@ class Fingerprint:
             return all(Stamp.of(folder / name) == stamp for name, stamp in self.stamps.items())
         except OSError:
             return False
+
+
+class Watch:
+    """On the files that a loaded model's weights lie in, whatever becomes of their names."""
+
+    def __init__(self, external: ExternalData) -> None:
+        self._stamps: dict[int, Stamp] = {}
+        for path in external.mapped:
+            descriptor = os.open(path, os.O_RDONLY)
+            weakref.finalize(self, os.close, descriptor)
+            self._stamps[descriptor] = external.stamps[path]
+
+    def saw_a_change(self) -> bool:
+        for descriptor, then in self._stamps.items():
+            now = Stamp.of(descriptor)
+            if now.links != then.links:  # deleted or replaced, which leaves the pages as they were
+                now = now._replace(links=then.links, changed_ns=then.changed_ns)
+            if now != then:
+                return True
+        return False
 
 
 @lru_cache(maxsize=64)  # or each request for a changed model would read it all again

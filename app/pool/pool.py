@@ -174,6 +174,11 @@ class Pool:
         task = Inspect(model.id, "graph", shapes, device or {}, options)
         return cast("GraphView", await self._accept(model, self._request(task)))
 
+    @property
+    def has_devices(self) -> bool:
+        """A worker that is being replaced counts, until its replacement has failed to start."""
+        return not all(device.cannot_start for device in self._scheduler.devices)
+
     def devices(self) -> list[DeviceStatus]:
         return [device.status() for device in self._scheduler.devices]
 

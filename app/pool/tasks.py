@@ -12,7 +12,7 @@ from typing import Any
 
 from app.pool import system
 from app.pool.channel import Phase, Progress
-from app.pool.fingerprint import Fingerprint, Outdated
+from app.pool.fingerprint import Fingerprint, Outdated, Watch
 from app.pool.messages import (
     SLICE_SECONDS,
     Answer,
@@ -80,6 +80,7 @@ class Workbench:
         self._device = self._make_device()
         self._runners: dict[int, Runner] = {}
         self._texts: dict[int, TextSide] = {}
+        self._watches: dict[int, Watch] = {}
         self._bugs = _Tracebacks()
         logging.getLogger("ipuserve").addHandler(self._bugs)
         self._unswept = 0  # compiles
@@ -102,10 +103,12 @@ class Workbench:
         return Answer(value, compiles, hits, compile_ns, self._bugs.take())
 
     def _is_outdated(self, task: Task) -> bool:
-        if isinstance(task, Load | Drop | Forget) or task.model not in self._runners:
-            return False
-        external = self._runners[task.model].compiled.model.external
-        return bool(external.stamps) and external.may_have_changed()
+        watch = self._watches.get(task.model)
+        return (
+            watch is not None
+            and not isinstance(task, Load | Drop | Forget)
+            and watch.saw_a_change()
+        )
 
     def tidy(self) -> None:
         """Between jobs. Executables are frozen, or each collection would walk them all again."""
@@ -153,6 +156,7 @@ class Workbench:
             case Drop():
                 self._runners.pop(task.model, None)
                 self._texts.pop(task.model, None)
+                self._watches.pop(task.model, None)
                 self._device.arena.grow(0)  # it may have been this model that made it large
                 self._unswept = COMPILES_PER_SWEEP
                 return None
@@ -183,9 +187,10 @@ class Workbench:
         text = TextSide(spec, compiled, self._settings.cache_budget_bytes)
         read = {spec.path: stamp} | model.external.stamps | text.stamps
         files = known or Fingerprint.take(spec.root, read)
+        watch = Watch(model.external)
         if not files.is_untouched(spec.root):
             raise Unavailable("its files changed while it was being loaded")
-        self._runners[id], self._texts[id] = runner, text
+        self._runners[id], self._texts[id], self._watches[id] = runner, text, watch
         modified = stamp.modified_ns // 10**9
         return Description(signature, model.weight_bytes, ruling, text.description, files, modified)
 

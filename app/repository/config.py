@@ -34,8 +34,11 @@ _IGNORED = (
     "runtime",
     "model_metrics",
 )
-_STRING_OR_LIST = re.compile(
-    r"""#.*|"(?:\\.|[^"\\\n])*+"?|'(?:\\.|[^'\\\n])*+'?|(?P<list>(?<=\w)(?:\s|#.*+)*+\[)"""
+_LIST_WITHOUT_COLON = re.compile(
+    r"""(?P<list> (?<=\w) (?:\s|\#.*+)*+ \[ )
+    | \#.*\n? | "(?:\\.|[^"\\\n])*+"? | '(?:\\.|[^'\\\n])*+'?  # to pass over comments and strings
+    """,
+    re.VERBOSE,
 )
 _RUNTIMES = ("", "onnxruntime", "onnxruntime_onnx", "onnx_onnxv1")
 
@@ -138,7 +141,7 @@ class Config:
 
 def _from_text(text: str, message: Any, ignore_unknown_fields: bool) -> Any:
     if ignore_unknown_fields:  # protobuf cannot skip `step [ {...} ]` without the optional colon
-        text = _STRING_OR_LIST.sub(lambda found: ":[" if found["list"] else found[0], text)
+        text = _LIST_WITHOUT_COLON.sub(lambda found: ":[" if found["list"] else found[0], text)
     return text_format.Parse(text, message, allow_unknown_field=ignore_unknown_fields)
 
 

@@ -44,13 +44,22 @@ class Entry:
         left_out = {*copied} - {*config.choose_versions(copied), *rollout.defaults[-1:]}
         if left_out.issuperset(versions):
             raise InvalidModel(f"it has no version to serve, such as 1/{MODEL_FILE}")
-        return cls(
-            name,
-            config,
-            reasons={v: NOT_CHOSEN if v in left_out else LOADING for v in versions},
-            succession=rollout.succession(versions),
-            staged=[version for version in versions if version in rollout.staged],
-        )
+        reasons = {version: NOT_CHOSEN if version in left_out else LOADING for version in versions}
+        return cls(name, config, reasons=reasons)._ordered_by(rollout)
+
+    def broken(self, folder: Path, versions: list[str], fault: str) -> "Entry":
+        """Its successor, if `read` fails. Promotions still count, if their record is whole."""
+        try:
+            rollout = Rollout.of(folder)
+        except (EngineError, OSError):
+            rollout = Rollout(defaults=self.succession, staged=self.staged)
+        entry = Entry(self.name, reasons=dict.fromkeys(versions, fault), fault=fault)
+        return entry._ordered_by(rollout)
+
+    def _ordered_by(self, rollout: Rollout) -> Self:
+        self.succession = rollout.succession(list(self.reasons))
+        self.staged = [version for version in self.reasons if version in rollout.staged]
+        return self
 
     @property
     def loading(self) -> list[str]:

@@ -16,6 +16,7 @@ from app.repository.served import Served, locate
 from app.repository.trash import Hold, empty_trash
 from app.repository.warmup import warm_up
 from app.settings import Settings
+from engine.errors import Unavailable
 
 
 class Loader:
@@ -47,6 +48,14 @@ class Loader:
         log.info("loaded", extra={**model.labels, "seconds": round(time.monotonic() - began, 3)})
         return served
 
+    async def can_serve(self, served: Served) -> bool:
+        """Not if its files have changed since it was loaded."""
+        try:
+            await self._pool.check(served.model)
+        except Unavailable:
+            return False
+        return True
+
     def retire(
         self, versions: Collection[Served], files: TemporaryDirectory[str] | None = None
     ) -> None:
@@ -55,10 +64,10 @@ class Loader:
         async def unload(served: Served) -> None:
             await self._pool.unload(served.model)
             served.hold.release()
-            await asyncio.to_thread(empty_trash, self._settings.repository)
 
         async def unload_all() -> None:
             await asyncio.gather(*map(unload, versions))
+            await asyncio.to_thread(empty_trash, self._settings.repository)
             if files:
                 await asyncio.to_thread(files.cleanup)
 

@@ -6,12 +6,12 @@ Each loads what it needs before it changes anything, so that no request fails or
 import asyncio
 import tempfile
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from app.errors import Conflict, NotFound
+from app.errors import Conflict, NotFound, NotReady
 from app.logs import log
 from app.repository.config import Config
 from app.repository.entry import UNLOADED, Entry, log_failure
@@ -39,16 +39,11 @@ class Manager:
         self, name: str, files: Path, record: VersionRecord, *, promote: bool
     ) -> tuple[Served, bool]:
         """The version that has these files, and whether it is new."""
-        store, registry = self._store, self._registry
+        store = self._store
         record = await asyncio.to_thread(seal, files, record)
         if version := store.latest_like(name, record):
-            async with registry.lock(name):
-                await registry.follow_disk(name, wake=True)
-            entry = await registry.entry(name, version)
-            if (served := entry.served.get(version)) and not served.model.fault:
-                if promote and entry.default != version:
-                    served = await self.promote(name, version)
-                return served, False
+            with suppress(NotFound, NotReady):  # it has gone or is broken, so store it anew
+                return await self._repeat(name, version, promote), False
         await asyncio.to_thread(store.check_room, name)
         shared = await asyncio.to_thread(Config.read, store.root / name)
         spec, config = await asyncio.to_thread(locate, name, files, shared)
@@ -62,6 +57,14 @@ class Manager:
         log.info("uploaded", extra={**served.model.labels, "staged": not promote})
         return served, True
 
+    async def _repeat(self, name: str, version: str, promote: bool) -> Served:
+        async with self._registry.lock(name):
+            await self._registry.follow_disk(name, wake=True)
+        entry = await self._registry.entry(name, version)
+        if not await self._loader.can_serve(served := entry.find(version)):
+            raise NotReady(served.model.fault)
+        return await self.promote(name, version) if promote and entry.default != version else served
+
     async def promote(self, name: str, version: str) -> Served:
         entry = await self._registry.fresh(name)
         if entry and entry.files:
@@ -71,7 +74,7 @@ class Manager:
             entry = await self._registry.entry(name, version)
         served = entry.served.get(version) if entry and not entry.is_override else None
         loaded = None
-        if served is None or served.model.fault:
+        if served is None or not await self._loader.can_serve(served):
             served = loaded = await self._loader.load_folder(
                 name, self._store.root / name / version
             )

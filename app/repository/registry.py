@@ -133,11 +133,11 @@ class Registry:
             try:
                 entry = await asyncio.to_thread(Entry.read, name, folder)
                 wanted = entry.loading
-            except EngineError as error:  # what serves goes on, in the order that it had
-                fault, wanted = log_failure(name, None, error), versions
-                entry = Entry(name, reasons=dict.fromkeys(versions, fault), fault=fault)
-                entry.succession = [version for version in old.succession if version in versions]
-                entry.staged = [version for version in old.staged if version in versions]
+            except EngineError as error:  # what serves goes on
+                entry, wanted = (
+                    old.broken(folder, versions, log_failure(name, None, error)),
+                    versions,
+                )
             for served in [loaded, *([] if old.is_override else old.served.values())]:
                 if served and served.version in wanted and served.version not in entry.served:
                     entry.add(served)

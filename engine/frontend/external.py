@@ -2,9 +2,9 @@
 
 import mmap
 import os
-import weakref
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple, Self
+from weakref import WeakValueDictionary
 
 from engine.errors import InvalidModel
 
@@ -24,24 +24,13 @@ class Stamp(NamedTuple):
         return cls(it.st_ino, it.st_nlink, it.st_size, it.st_mtime_ns, it.st_ctime_ns)
 
 
-class _Pages(mmap.mmap):
-    descriptor: int
-    stamp: Stamp
-
-    def may_have_changed(self) -> bool:
-        now, then = Stamp.of(self.descriptor), self.stamp
-        if now.links != then.links:  # deleted or replaced, which leaves these pages as they were
-            return (now.size, now.modified_ns) != (then.size, then.modified_ns)
-        return now != then
-
-
 class ExternalData:
     """`folder` is None for a model that came from no file. `may_link` trusts its links."""
 
     def __init__(self, folder: Path | None, *, may_link: bool = False) -> None:
         self._folder, self._may_link = folder, may_link
         self.stamps: dict[Path, Stamp] = {}  # of each file, from before it was read
-        self._mapped = weakref.WeakValueDictionary[Path, _Pages]()
+        self.mapped = WeakValueDictionary[Path, mmap.mmap]()  # for as long as an array lies in it
 
     def find(self, location: str, tensor: str) -> Path:
         is_relative = location and location[0] != "/" and {"\0", "\\"}.isdisjoint(location)
@@ -64,15 +53,7 @@ class ExternalData:
         return folder.resolve() in (folder / location).resolve().parents
 
     def map(self, path: Path) -> mmap.mmap:
-        """The file stays open only as long as an array lies in it."""
-        if (pages := self._mapped.get(path)) is None:
+        if (pages := self.mapped.get(path)) is None:
             with path.open("rb") as file:
-                pages = _Pages(file.fileno(), 0, access=mmap.ACCESS_READ)
-                pages.descriptor, pages.stamp = os.dup(file.fileno()), self.stamps[path]
-            weakref.finalize(pages, os.close, pages.descriptor)
-            self._mapped[path] = pages
+                pages = self.mapped[path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         return pages
-
-    def may_have_changed(self) -> bool:
-        """Whether the weights may differ from those that were loaded."""
-        return any(pages.may_have_changed() for pages in self._mapped.values())

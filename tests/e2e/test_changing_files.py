@@ -164,6 +164,21 @@ def test_a_full_temporary_folder_is_not_the_callers_fault(server, name):
     assert server.put(name, filled_with(1)) == "1"
 
 
+def test_a_server_that_can_start_no_worker_is_not_ready(server):
+    def is_ready():
+        return server.http.get("/v2/health/ready").is_success
+
+    worker, limit = worker_pid(server), (server.process.pid, resource.RLIMIT_NOFILE)
+    before = resource.prlimit(*limit)
+    resource.prlimit(*limit, (0, before[1]))  # the test's connection is open already
+    try:
+        os.kill(worker, signal.SIGKILL)
+        wait_until(lambda: not is_ready())
+    finally:
+        resource.prlimit(*limit, before)
+    wait_until(is_ready)
+
+
 def test_a_delete_needs_no_room_and_is_told_once_there_is(server, other, name):
     lay_out(server.repository / name, {"7/model.onnx": times(7)})
     for replica in (server, other):

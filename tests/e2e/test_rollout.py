@@ -72,6 +72,14 @@ def test_deleting_the_default_goes_back_to_the_one_before_and_never_to_a_staged_
     assert not (server.repository / name).exists()
 
 
+def test_a_config_that_is_broken_meanwhile_stops_no_rollback(server, name):
+    for factor in (1, 2):
+        server.put(name, times(factor))
+    lay_out(server.repository / name, {"config.pbtxt": "input [ {"})
+    succeeded(promote(server, name, 1))
+    assert factor_of(server, name) == 1
+
+
 def test_a_first_version_can_be_staged(server, name):
     assert server.put(name, times(5), promote=False) == "1"
     refused(server.http.get(f"/v2/models/{name}/ready"), 503)

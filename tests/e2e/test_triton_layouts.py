@@ -10,7 +10,8 @@ from tests.support.serving import ROW, factor_of, lay_out, listed, promote, time
 
 HARMLESS = """
 optimization { cuda { graphs: true graph_spec [ { batch_size: 1
-  input { key: "x" value { dim: [ 3 ] } } graph_lower_bound { batch_size: 1 } } ] } }
+  input { key: "x" value { dim:  # as in x[0] of the model
+  [ 3 ] } } graph_lower_bound { batch_size: 1 } } ] } }
 instance_group [ { secondary_devices [ { kind: KIND_NVDLA device_id: 0 } ] } ]
 model_metrics { metric_control [ { metric_identifier { family: "f" }
   histogram_options { buckets: [ 0.5, 2 ] } } ] }

@@ -123,6 +123,7 @@ def test_a_broken_model_says_why_and_stops_no_other(server, name):
     index = succeeded(server.http.post("/v2/repository/index"))
     [row] = [row for row in index if row["name"] == name]
     assert row["state"] == "UNAVAILABLE" and name in row["reason"]
+    assert ("not a valid" in row["reason"]) == (name == "configuration")
     assert row["reason"] in refused(server.post(name, ROW), 503)
     assert row["reason"] == refused(server.http.post(f"/v2/repository/models/{name}/load"))
     assert server.get("/v2/health/ready") == {"ready": True}

@@ -37,6 +37,8 @@ async def ready(app: App) -> dict[str, bool]:
     """Once the models that it started with have loaded. A broken one does not hold it back."""
     if not app.pool.ready:
         raise NotReady("the server is stopping")
+    if not app.pool.has_devices:
+        raise NotReady("no worker can be started; the server's log says why")
     if not app.registry.started.is_set():
         raise NotReady("the server is loading its models; GET /v2/models shows which")
     return {"ready": True}
