@@ -12,12 +12,12 @@ from engine.jit.calls import Call, Callee
 from engine.jit.codelet import codelet_call
 from engine.jit.driver import product_call
 from engine.jit.formats import Floats
+from engine.jit.image import Image
 from engine.jit.launch import Copy, Generated, Piece, Schedule
 from engine.jit.operand import Operand
 from engine.jit.processor import Function, Processor
 from engine.jit.product import IDENTITY
 from engine.jit.register import Register
-from engine.jit.rows import Rows
 from engine.jit.tile import LANE_BYTES, Tiling
 from simulator.ir.dtypes import FLOAT32, Array
 from simulator.ir.program import Node, TensorType, Value
@@ -102,7 +102,7 @@ def _multiply(
     processor: Processor, a: Operand, panels: Operand, out: Operand, rows: range, schedule: Schedule
 ) -> None:
     matrix = a._replace(shape=a.shape[-2:], strides=a.strides[-2:])
-    call = product_call(_tiling(processor), Rows(matrix), panels, IDENTITY, [out], schedule)
+    call = product_call(_tiling(processor), Image.of(matrix), [a, panels, out], IDENTITY, schedule)
     schedule.pieces.append(Piece(call, rows, range(out.shape[-1])))
 
 

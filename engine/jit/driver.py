@@ -7,16 +7,16 @@ for each chunk of rows                  which stays in the second cache
 """
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 
 from engine.jit.builder import CACHE_LINE, UINT8, WORD
-from engine.jit.calls import Call, Callee, Spacing, Table, invoke
+from engine.jit.calls import Call, Callee, Spacing, Table, Word, invoke
 from engine.jit.codelet import codelet_call
+from engine.jit.image import Image
 from engine.jit.launch import SUMS, Schedule
 from engine.jit.operand import Operand
 from engine.jit.processor import Function, Processor
 from engine.jit.register import Register
-from engine.jit.rows import Rows
 from engine.jit.tile import LANE_BYTES, PACE_BITS, ROW_BYTES, Tiling, tiles
 from simulator.ir.dtypes import INT64
 from simulator.primitives.map import Map
@@ -30,31 +30,27 @@ SLAB_ENTRY_BYTES = 3 * WORD  # where its runs begin and end, and the size of its
 
 def product_call(
     tiling: Tiling,
-    rows: Rows,
-    panels: Operand,
+    image: Image,
+    operands: Sequence[Operand],
     epilogue: Map,
-    matrices: Sequence[Operand],
     schedule: Schedule,
 ) -> Call:
-    """`matrices` are the epilogue's inputs after the sums, and then its output."""
-    row_count = matrices[-1].shape[-2]
-    sums = Operand.dense(SUMS, tiling.format.sum_type, row_count, tiling.width)
-    (lines, places), slabs = rows.entries(), _slabs(tiling, rows)
-    return Call(
-        _driver(tiling.processor),
-        [rows.x, panels, matrices[-1]],
-        Table.of(lines),
-        Table.of(places),
-        len(places),
-        rows.padding(rows.x.shape[-1] + WIDEST_PANEL),
-        slabs,
-        slabs.end,
-        _chunk_rows(tiling, rows, row_count),
-        tiles(tiling),
-        tiling.height,
-        tiling.width,
-        codelet_call(tiling.processor, epilogue, [sums, *matrices], schedule),
-    )
+    """The operands are matrices: one with a row for each image, the panels, the epilogue's inputs
+    after the sums, and its output."""
+    x, panels, *others = operands
+    rows = others[-1].shape[-2]
+    sums = Operand.dense(SUMS, tiling.format.sum_type, rows, tiling.width)
+    finish = codelet_call(tiling.processor, epilogue, [sums, *others], schedule)
+    arguments = finish, _chunk_rows(tiling, image, rows), *_tables(tiling, image)
+    return Call(_driver(tiling.processor), [x, panels, others[-1]], *arguments)
+
+
+@lru_cache(maxsize=1024)
+def _tables(tiling: Tiling, image: Image) -> tuple[Word, ...]:
+    (lines, places), slabs = image.entries(), _slabs(tiling, image)
+    positions = Table.of(lines), len(lines), Table.of(places), len(places)
+    padding = image.padding(image.channels + WIDEST_PANEL)
+    return *positions, padding, slabs, slabs.end, tiles(tiling), tiling.height, tiling.width
 
 
 def _even_part(total: int, most: int) -> int:
@@ -62,27 +58,27 @@ def _even_part(total: int, most: int) -> int:
     return -(-total // -(-total // max(1, most)))
 
 
-def _chunk_rows(tiling: Tiling, rows: Rows, row_count: int) -> int:
-    row_bytes = rows.x.shape[-1] * rows.x.dtype.itemsize
+def _chunk_rows(tiling: Tiling, image: Image, rows: int) -> int:
+    row_bytes = image.channels * image.dtype.itemsize
     most = min(max(CHUNK_BYTES // row_bytes, LEAST_CHUNK_ROWS), MOST_CHUNK_ROWS)
-    return _even_part(-(-row_count // tiling.height), most // tiling.height) * tiling.height
+    return _even_part(-(-rows // tiling.height), most // tiling.height) * tiling.height
 
 
-def _slabs(tiling: Tiling, rows: Rows) -> Table:
+def _slabs(tiling: Tiling, image: Image) -> Table:
     """A slab is several short runs, or a part of a long one."""
     format = tiling.format
-    steps = 1 if format.is_depthwise else -(-rows.x.shape[-1] // format.step)
-    weight_bytes, row_bytes = format.step_bytes * tiling.width, format.step * rows.x.dtype.itemsize
+    steps = 1 if format.is_depthwise else -(-image.channels // format.step)
+    weight_bytes, row_bytes = format.step_bytes * tiling.width, format.step * image.dtype.itemsize
     most_steps = SLAB_BYTES // max(1, weight_bytes)
     run_steps = _even_part(steps, most_steps)
     runs = [
         (offset + first * row_bytes, bits, min(run_steps, steps - first) * row_bytes)
-        for offset, bits in rows.taps()
+        for offset, bits in image.taps()
         for first in range(0, steps, run_steps)
     ]
     size = _even_part(len(runs), most_steps // run_steps)
     slabs = [runs[first : first + size] for first in range(0, len(runs), size)]
-    words: list[Table | int] = []
+    words: list[Word] = []
     for slab in slabs:
         table = Table(word for run in slab for word in run)
         words += table, table.end, sum(length for *_, length in slab) // row_bytes * weight_bytes
@@ -98,9 +94,10 @@ class _Driver:
     def __init__(self, processor: Processor) -> None:
         code = self.code = Callee(processor)
         self.x, self.panels, self.out = (code.operand(UINT8, Spacing.STRIDED) for _ in range(3))
-        self.lines, self.places, self.line_length, self.padding = code.arguments(4)
-        self.slabs, self.slabs_end, self.chunk_rows = code.arguments(3)
-        self.tiles, self.height, self.width, self.epilogue = code.arguments(4)
+        self.epilogue, self.chunk_rows = code.arguments(2)
+        self.lines, self.line_count, self.places, self.place_count = code.arguments(4)
+        self.padding, self.slabs, self.slabs_end = code.arguments(3)
+        self.tiles, self.height, self.width = code.arguments(3)
         self.entries = code.stack(MOST_CHUNK_ROWS * ROW_BYTES)
         self.sums = code.stack(MOST_CHUNK_ROWS * WIDEST_PANEL * LANE_BYTES)
 
@@ -118,10 +115,13 @@ class _Driver:
     def _find_rows(self, first: Register, count: Register) -> None:
         code = self.code
         for row in code.range(0, count):
-            line, place = (first + row) // self.line_length, (first + row) % self.line_length
-            entry = code.load(self.lines + line * ROW_BYTES, lanes=2)
-            entry += code.load(self.places + place * ROW_BYTES, lanes=2)
-            code.store(self.entries + row * ROW_BYTES, entry)
+            line, place = divmod(first + row, self.place_count)
+            sample, line = divmod(line, self.line_count)
+            line_offset, line_bits = code.words(self.lines + line * ROW_BYTES, 2)
+            offset, bits = code.words(self.places + place * ROW_BYTES, 2)
+            address = self.x.at(sample, sample.like(0)) + line_offset + offset
+            code.store(self.entries + row * ROW_BYTES, address)
+            code.store(self.entries + row * ROW_BYTES + WORD, line_bits | bits)
 
     def _take_slab(
         self, slab: Register, weights: Register, first: Register, count: Register, column: Register
@@ -143,7 +143,7 @@ class _Driver:
                 self._prefetch_result(top, top + rows, column)
             which = (rows.equals(height) & (tile_count >= MANY_TILES)).where(0, rows)
             of_weights = weights, ahead.value, pace
-            of_rows = self.x.address, self.entries + row * ROW_BYTES, runs, runs_end, self.padding
+            of_rows = self.entries + row * ROW_BYTES, runs, runs_end, self.padding
             of_sums = column, sums, is_first.astype(INT64)
             code.call(code.load(self.tiles + which * WORD), *of_weights, *of_rows, *of_sums)
             ahead.value += weight_bytes * pace >> PACE_BITS

@@ -24,6 +24,8 @@ MOST_OPERANDS = 48
 MOST_ARRAYS = 2 * MOST_OPERANDS  # with scratch
 SUMS = MOST_ARRAYS  # the position at which a product shows its epilogue the tile at hand
 SHORT_AXIS = 4
+# Where numpy's C API has an array's address. Asking for it in Python costs more than a small step.
+DATA_OFFSET = object.__basicsize__
 
 Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
 
@@ -89,12 +91,12 @@ def _share(whole: range, number: int, threads: int, grain: int = 1) -> range:
 @cache
 def _walker(processor: Processor) -> Function:
     code = Code(processor, 2)
-    share, first_addresses = code.parameters
+    share, objects = code.parameters
     first, stop, array_count, moves, moves_end, calls, calls_end = code.words(share, 7)
     addresses = code.stack((SUMS + 1) * WORD)
     for matrix in code.range(first, stop):
         for at in code.range(0, array_count * WORD, WORD):
-            code.store(addresses + at, code.load(first_addresses + at))
+            code.store(addresses + at, code.load(code.load(objects + at) + DATA_OFFSET))
         for move in code.range(moves, moves_end, 4 * WORD):
             period, extent, array, stride = code.words(move, 4)
             slot = addresses + array * WORD
@@ -172,13 +174,13 @@ class Generated(PlanOnly, TunedPrimitive):
         def bind_share(numbers: slice) -> Kernel:
             share = schedule.share(numbers.start, threads)
             scratch = [space.scratch(shape, FLOAT32) for shape in schedule.scratch_shapes]
-            return OnViews(entry, lambda *arrays: (share, _addresses(*arrays, *scratch)))
+            return OnViews(entry, lambda *arrays: (share, _objects(*arrays, *scratch)))
 
         return space.spread(bind_share, threads, threads)
 
 
-def _addresses(*arrays: Array) -> Table:
-    return Table([x.ctypes.data for x in arrays], arrays)
+def _objects(*arrays: Array) -> Table:
+    return Table(map(id, arrays), arrays)
 
 
 @lru_cache(maxsize=1024)

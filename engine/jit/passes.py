@@ -15,6 +15,7 @@ from engine.passes.pipeline import Pass
 from engine.passes.rewrite import Sweep, rewrite
 from engine.plan.integers import widen_integers
 from engine.plan.projections import merge_projections
+from engine.plan.rectifiers import respell_rectifiers
 from engine.plan.shortcuts import take_shortcuts
 from engine.plan.tune import plan_passes
 from engine.plan.weights import fold_weights, lay_out_weights, use_winograd
@@ -33,6 +34,7 @@ def jit_passes(processor: Processor | None = None, *, optimize: bool) -> Sequenc
     instead: dict[Pass, list[Pass]] = {
         fold_weights: [],  # until later: merging would hide how a weight was quantised
         merge_projections: [merge_projections, fold_weights],
+        respell_rectifiers: [],
         use_winograd: [],
         widen_integers: [on(tile_quantised_products), widen_integers, on(tile_float_products)],
         take_shortcuts: [partial(take_shortcuts, gelu=ops.gelu_erf)],

@@ -8,9 +8,9 @@ import numpy as np
 
 from engine.jit.builder import UINT8
 from engine.jit.driver import product_call
+from engine.jit.image import NO_WINDOW, Image
 from engine.jit.launch import Copy, Generated, Piece, Schedule
 from engine.jit.operand import Operand, merge_axes
-from engine.jit.rows import NO_WINDOW, Rows
 from engine.jit.tile import Tiling
 from simulator.expr.tree import Placeholder
 from simulator.ir.dtypes import Array, Shape
@@ -24,11 +24,16 @@ from simulator.primitives.prepared import PlanOnly
 IDENTITY = Map((Placeholder(1),))
 
 
+def by_columns(weights: Array) -> Array:
+    """[columns, channels, *window], as a convolution has them and a matmul does not."""
+    return weights.T if weights.ndim == 2 else weights
+
+
 @dataclass(frozen=True)
 class PackPanels(PlanOnly):
-    """[columns, channels, *window] weights as bytes, with a row for each panel.
+    """A product's weights as bytes, with a row for each panel.
 
-    Any other inputs are [columns, steps], such as the scales of blocks.
+    Any other inputs are [steps, columns], such as the scales of blocks.
     """
 
     tiling: Tiling
@@ -37,11 +42,8 @@ class PackPanels(PlanOnly):
         return [TensorType(self._shape(inputs[0].shape), UINT8)]
 
     def _shape(self, weights: Shape) -> Shape:
-        (columns, channels, *window), (_, format, _), width = (
-            weights,
-            self.tiling,
-            self.tiling.width,
-        )
+        format, width = self.tiling.format, self.tiling.width
+        columns, channels, *window = weights[::-1] if len(weights) == 2 else weights
         steps = prod(window) * -(-channels // format.step)
         return -(-columns // width), steps * format.step_bytes * width
 
@@ -49,7 +51,7 @@ class PackPanels(PlanOnly):
         format, width = self.tiling.format, self.tiling.width
         panels = aligned_empty(self._shape(inputs[0].shape), UINT8)
         for number, panel in enumerate(panels):
-            weights, *others = (x[number * width : (number + 1) * width] for x in inputs)
+            weights, *others = (by_columns(x)[number * width :][:width] for x in inputs)
             steps = [self._in_steps(weights, format.step), *(self._in_steps(x, 1) for x in others)]
             panel[...] = format.pack(*steps).ravel().view(UINT8)
         return [panels]
@@ -106,23 +108,27 @@ class TiledProduct(Generated):
             for other in others
             if len(self._as_matrix(other, others[-1]).shape) > 2
         }
-        if x.shape[order[-1]] % multiple or not x.is_dense_along(order[-1]):
+        is_uneven = not self.window.size and len(merge_axes([x], keep_last=True)[0].shape) > 2
+        if is_uneven or x.shape[order[-1]] % multiple or not x.is_dense_along(order[-1]):
             found[x.array] = Copy(x.shape, order, multiple)
         return found
 
     def schedule(self, operands: Sequence[Operand]) -> Schedule:
         x, panels, *others = operands
-        rows = Rows(x.transposed(self._order(len(x.shape))), self.window, self.fill)
-        matrices = [self._as_matrix(other, others[-1]) for other in others]
+        if self.window.size:
+            x = x.transposed(channels_last(len(x.shape)))
+        else:
+            [x] = merge_axes([x], keep_last=True)
+        image = Image.of(x, self.window, self.fill)
+        samples = x._replace(strides=(x.strides[0], 0))
+        matrices = [samples, panels, *(self._as_matrix(other, others[-1]) for other in others)]
+        rows = matrices[-1].shape[0]
+        depth = prod(self.window.size) * (1 if self.tiling.format.is_depthwise else image.channels)
         schedule = Schedule(len(operands), column_grain=self.tiling.width)
-        depth = prod(self.window.size) * (
-            1 if self.tiling.format.is_depthwise else rows.x.shape[-1]
-        )
-        row_count = matrices[-1].shape[0]
         # With few rows, the time goes on reading the weights.
-        schedule.nanoseconds = 2 * max(row_count, 8) * depth * self.columns / FLOPS_PER_NANOSECOND
-        call = product_call(self.tiling, rows, panels, self.epilogue, matrices, schedule)
-        schedule.pieces.append(Piece(call, range(row_count), range(self.columns)))
+        schedule.nanoseconds = 2 * max(rows, 8) * depth * self.columns / FLOPS_PER_NANOSECOND
+        call = product_call(self.tiling, image, matrices, self.epilogue, schedule)
+        schedule.pieces.append(Piece(call, range(rows), range(self.columns)))
         return schedule
 
     def _order(self, rank: int) -> Sequence[int]:

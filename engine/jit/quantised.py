@@ -13,10 +13,11 @@ import numpy as np
 from engine.jit.builder import INT8, INT16, UINT8
 from engine.jit.factors import SWAP, Factors, before_view, weight_factors
 from engine.jit.formats import WORD_BITS, Blocks, Pairs, Quads
+from engine.jit.image import padded_taps
 from engine.jit.levels import Levels, Steps, formula, stop_at_levels
 from engine.jit.processor import Processor
-from engine.jit.rows import padded_taps
-from engine.jit.weights import by_columns, fits, is_dense_product, tiled, window_of
+from engine.jit.product import by_columns
+from engine.jit.weights import fits, is_dense_product, tiled, window_of
 from engine.passes.fuse import fuse_maps
 from engine.passes.rewrite import drop_dead_code
 from simulator.expr.tree import Cast
@@ -62,7 +63,7 @@ def _may_be_quantised(node: Node) -> bool:
         return False
     while source := before_view(w, Transpose) or before_view(w, Reshape):
         w = source
-    return is_dense_product(node) and (w.type.dtype == INT16 or weight_factors(w) is not None)
+    return (w.type.dtype == INT16 or weight_factors(w) is not None) and is_dense_product(node)
 
 
 def _multiply(
@@ -71,7 +72,7 @@ def _multiply(
     x, weights = node.inputs[0], node.inputs[1].constant
     assert weights
     if x.dtype == INT16:
-        return _sum_integers(node, levels, by_columns(node, weights), processor, steps)
+        return _sum_integers(node, levels, weights, processor, steps)
     # A matrix is often stored with its columns first, as a convolution's weights are.
     is_matrix = isinstance(node.primitive, MatMul)
     swapped = before_view(weights, Transpose) if is_matrix else None
@@ -84,7 +85,7 @@ def _multiply(
     centred = derive(SWAP, [found.centred])[0] if swapped else found.centred
     is_whole = found.zero is None or found.zero.measure(_are_levels)
     if levels and levels.scale and is_whole and node.inputs[1].size // scales.size <= MOST_DEPTH:
-        sums = _sum_integers(node, levels, by_columns(node, centred), processor, steps)
+        sums = _sum_integers(node, levels, centred, processor, steps)
         return steps.map(SCALE_TWICE, sums, levels.scale, scales)
     return steps.map(SCALE, steps.add(replace(node, inputs=(x, Value.of(centred)))), scales)
 
@@ -128,7 +129,8 @@ def _by_blocks(node: Node, factors: Factors, processor: Processor, steps: Steps)
     format = Blocks(4 if factors.levels.measure(np.max) < 16 else 8, shape[-1], common_zero)
     parts = [factors.levels, factors.scale, *([zero] if common_zero is None else [])]
     flat = [derive(Reshape((columns, prod(x.type.shape[1:]))), [x])[0] for x in parts]
-    return steps.add(tiled(node, processor, format, node.inputs[0], *flat))
+    matrices = [derive(SWAP, [x])[0] for x in flat]
+    return steps.add(tiled(node, processor, format, node.inputs[0], *matrices))
 
 
 def _are_finite(scales: Array) -> bool:
@@ -149,5 +151,5 @@ def _along_columns(numbers: Array, columns: int, spatial_axes: int) -> Constant:
 
 
 def _column_sums(weights: Array) -> Constant:
-    sums = weights.astype(INT32).sum(tuple(range(1, weights.ndim)), INT32)
-    return _along_columns(sums, len(weights), weights.ndim - 2)
+    sums = by_columns(weights).astype(INT32).sum(tuple(range(1, weights.ndim)), INT32)
+    return _along_columns(sums, len(sums), weights.ndim - 2)

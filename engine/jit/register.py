@@ -57,6 +57,9 @@ class Register:
     equals = _operator("icmp eq", floating="fcmp oeq")
     differs = _operator("icmp ne", floating="fcmp une")
 
+    def __divmod__(self, divisor: Register) -> tuple[Register, Register]:
+        return self // divisor, self % divisor
+
     def __neg__(self) -> Register:
         return self.like(-0.0) - self
 

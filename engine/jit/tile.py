@@ -7,7 +7,7 @@ each axis, that falls outside the image. Where a run has that bit too, the row r
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import lru_cache
 from typing import NamedTuple
 
 from engine.jit.builder import CACHE_LINE, WORD, Code, Variable
@@ -32,16 +32,6 @@ class Tiling(NamedTuple):
     format: Format
     vectors: int
 
-    @classmethod
-    def for_columns(cls, processor: Processor, format: Format, columns: int) -> "Tiling":
-        """A wide panel needs fewer loads for each product, but may be more padding."""
-
-        def cost(tiling: Tiling) -> float:
-            return (columns + -columns % tiling.width) * (1 + 0.2 / tiling.vectors**2)
-
-        widest = processor.registers // 8
-        return min((cls(processor, format, n) for n in range(1, widest + 1)), key=cost)
-
     @property
     def width(self) -> int:
         return self.vectors * self.processor.lanes
@@ -52,7 +42,18 @@ class Tiling(NamedTuple):
         return min(MOST_ROWS, self.processor.registers * 3 // 4 // self.vectors)
 
 
-@cache
+@lru_cache(maxsize=1024)
+def tiling_for(processor: Processor, format: Format, columns: int) -> Tiling:
+    """A wide panel needs fewer loads for each product, but may be more padding."""
+
+    def cost(tiling: Tiling) -> float:
+        return (columns + -columns % tiling.width) * (1 + 0.2 / tiling.vectors**2)
+
+    widest = processor.registers // 8
+    return min((Tiling(processor, format, n) for n in range(1, widest + 1)), key=cost)
+
+
+@lru_cache(maxsize=64)
 def tiles(tiling: Tiling) -> Table:
     """A function for a whole tile that is one of many, and then one for each height."""
     of_few = [Tile(tiling, height, is_one_of_many=False) for height in range(1, tiling.height + 1)]
@@ -69,7 +70,7 @@ class Tile:
 
     def __init__(self, tiling: Tiling, height: int, *, is_one_of_many: bool) -> None:
         self._is_one_of_many = is_one_of_many
-        self.code = Code(tiling.processor, 11)
+        self.code = Code(tiling.processor, 10)
         self.vectors, self._lanes = tiling.vectors, tiling.processor.lanes
         self._format, self._height = tiling.format, height
         weights, ahead, self._pace = self.code.parameters[:3]
@@ -79,14 +80,16 @@ class Tile:
 
     def write(self) -> Function:
         code, format = self.code, self._format
-        x, rows, runs, runs_end, padding, column, out, is_first = code.parameters[3:]
-        x += column * LANE_BYTES if format.is_depthwise else 0
+        rows, runs, runs_end, padding, column, out, is_first = code.parameters[3:]
+        shift = column * LANE_BYTES if format.is_depthwise else 0
         for run in code.range(runs, runs_end, RUN_BYTES):
             offset, taps, length = code.words(run, 3)
             starts = []
             for row in range(self._height):
                 address, taps_outside = code.words(rows + row * ROW_BYTES, 2)
-                starts.append((taps & taps_outside).equals(0).where(x + offset + address, padding))
+                starts.append(
+                    (taps & taps_outside).equals(0).where(address + offset + shift, padding)
+                )
             for at in self._steps(length):
                 self._rows = [start + at for start in starts]
                 format.take_step(self)

@@ -7,10 +7,10 @@ import numpy as np
 
 from engine.jit.builder import INT8, UINT8
 from engine.jit.formats import Depthwise, Floats, Format, HighHalves, MaxPool, SumPool
+from engine.jit.image import MOST_PADDED_TAPS, NO_WINDOW, padded_taps
 from engine.jit.processor import Processor
 from engine.jit.product import PackPanels, TiledProduct
-from engine.jit.rows import MOST_PADDED_TAPS, NO_WINDOW, padded_taps
-from engine.jit.tile import Tiling
+from engine.jit.tile import tiling_for
 from engine.passes.rewrite import Sweep, rewrite
 from simulator.expr.sums import RUN
 from simulator.ir.constant import SMALL_BYTES, Constant, derive
@@ -19,7 +19,6 @@ from simulator.ir.program import Node, Program, Value
 from simulator.ir.window import Window
 from simulator.primitives.contraction import Convolution, MatMul
 from simulator.primitives.pool import Pool
-from simulator.primitives.view import Transpose
 
 LEAST_CHANNELS = 8  # of a depthwise convolution or a pool: with fewer, most lanes would idle
 NO_PANELS = Constant.of(np.zeros((1, 1), UINT8))
@@ -36,7 +35,7 @@ def tile_float_products(program: Program, processor: Processor) -> Program:
             format = Depthwise()
         else:
             return None
-        return [tiled(node, processor, format, x, by_columns(node, w.constant))]
+        return [tiled(node, processor, format, x, w.constant)]
 
     def pool(node: Node, _: Sweep) -> list[Node] | None:
         assert isinstance(node.primitive, Pool)
@@ -45,7 +44,7 @@ def tile_float_products(program: Program, processor: Processor) -> Program:
         if x.dtype != FLOAT32 or x.shape[1] < LEAST_CHANNELS or is_long_sum or not _fits(node):
             return None
         format = MaxPool() if node.primitive.combiner == "max" else SumPool()
-        tiling = Tiling.for_columns(processor, format, x.shape[1])
+        tiling = tiling_for(processor, format, x.shape[1])
         pooling = TiledProduct(processor, tiling, x.shape[1], window, format.empty_sum)
         return [replace(node, primitive=pooling, inputs=(x, Value.of(NO_PANELS)))]
 
@@ -77,17 +76,11 @@ def window_of(node: Node) -> Window:
     return node.primitive.window if isinstance(node.primitive, Convolution | Pool) else NO_WINDOW
 
 
-def by_columns(node: Node, weights: Constant) -> Constant:
-    """As a convolution has them: with the columns first."""
-    is_matrix = isinstance(node.primitive, MatMul)
-    return derive(Transpose((1, 0)), [weights])[0] if is_matrix else weights
-
-
 def tiled(
     node: Node, processor: Processor, format: Format, x: Value, *weights: Constant, fill: int = 0
 ) -> Node:
-    columns = weights[0].type.shape[0]
-    tiling = Tiling.for_columns(processor, format, columns)
+    columns = node.outputs[0].shape[1 if window_of(node).size else -1]
+    tiling = tiling_for(processor, format, columns)
     [panels] = derive(PackPanels(tiling), weights)
     product = TiledProduct(processor, tiling, columns, window_of(node), fill)
     return replace(node, primitive=product, inputs=(x, Value.of(panels, node.inputs[1].name)))
