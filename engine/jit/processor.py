@@ -17,7 +17,7 @@ class Function(NamedTuple):
     library: object  # the machine code is freed with it
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Processor:
     name: str
     features: frozenset[str]

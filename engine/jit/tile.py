@@ -44,10 +44,13 @@ class Tiling(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def tiling_for(processor: Processor, format: Format, columns: int) -> Tiling:
-    """A wide panel needs fewer loads for each product, but may be more padding."""
+    """A tall tile reads fewer weights for each product and a wide one fewer rows, but a wide panel
+    may be more padding. The two rates are by measurement."""
 
     def cost(tiling: Tiling) -> float:
-        return (columns + -columns % tiling.width) * (1 + 0.2 / tiling.vectors**2)
+        return (columns + -columns % tiling.width) * (
+            1 + 0.6 / tiling.height + 0.2 / tiling.vectors
+        )
 
     widest = processor.registers // 8
     return min((Tiling(processor, format, n) for n in range(1, widest + 1)), key=cost)

@@ -26,15 +26,16 @@ from simulator.ir.workspace import Workspace
 # faster for having more.
 JOINED_ROWS = 384
 ROW_TRIPS = 5  # through memory, that joining adds for each row of a product: by measurement
+STILL_AWAITED = 0.5  # of the weights of a product that fetches ahead: likewise
 
 
 def gains_by_joining(bound: BoundProgram) -> bool:
     """Joining spares a run the reading of the weights, but its own rows leave the cache."""
-    spared = added = 0
+    spared = added = 0.0
     for meeting in bound.meetings:
-        depth, columns = meeting.node.inputs[0].shape[-1], meeting.node.outputs[0].shape[-1]
-        spared += depth * columns
-        added += ROW_TRIPS * row_count(meeting.node) * (depth + columns)
+        (x, weight, *_), [result] = meeting.node.inputs, meeting.node.outputs
+        spared += weight.nbytes * (STILL_AWAITED if meeting.node.primitive.fetches_ahead else 1)
+        added += ROW_TRIPS * (x.size + result.size) * result.dtype.itemsize
     return spared > added
 
 

@@ -22,6 +22,7 @@ Kernel = Callable[..., object]  # takes the inputs and then the outputs, and fil
 class Primitive(ABC):
     pure: ClassVar[bool] = True  # false if it is random: then never folded, merged or repeated
     keeps_every_element: ClassVar[bool] = False  # a view of all of its input, each element once
+    fetches_ahead: ClassVar[bool] = False  # it reads its next weights while it computes
 
     @property
     def name(self) -> str:

@@ -18,6 +18,11 @@ from tests.support.networks import cnn, quantised_layers, tokens, transformer
 pytestmark = pytest.mark.usefixtures("each_kind_of_kernel")
 
 
+@pytest.fixture(autouse=True)
+def small_weights_are_worth_joining(monkeypatch):
+    monkeypatch.setattr(joined, "STILL_AWAITED", 1)
+
+
 @pytest.fixture
 def products(monkeypatch):
     """The rows of each joined product."""
@@ -86,6 +91,14 @@ def test_what_would_gain_nothing_is_left_to_run_alone():
     assert run_joined(compiled(cnn()), [{"x": normal(1, 3, 32, 32)}] * 2) == [None, None]
     short, long = run_joined(compiled(transformer()), [tokens(3), tokens(40, 40)])
     assert short is not None and long is None
+
+
+def test_a_product_that_fetches_ahead_gains_less(monkeypatch):
+    monkeypatch.setattr(joined, "STILL_AWAITED", 0.5)
+    text = "(float[N, 256] x) => (float[N, 256] y) { y = MatMul(x, w) }"
+    model = compiled(parse(text, w=normal(256, 256)))
+    few, more = run_joined(model, [{"x": normal(rows, 256)} for rows in (12, 20)])
+    assert few is not None and (more is None) == (model.device.kernels == "jit")
 
 
 def test_a_joined_run_is_bounded():
