@@ -25,7 +25,7 @@ from app.repository.store import Store, seal
 from app.repository.trash import empty_trash
 from app.repository.uploads import write_encoded
 from app.settings import Settings
-from engine.errors import EngineError
+from engine.errors import EngineError, InvalidModel
 
 
 class Manager:
@@ -108,10 +108,21 @@ class Manager:
 
     async def load(self, name: str, config: str | None, files: Mapping[str, str]) -> None:
         """Triton's load: read everything afresh, and if any of it fails, change nothing."""
+        while True:
+            seen = self._registry.changes_so_far(name)
+            try:
+                return await self._reload(name, config, files, seen)
+            except InvalidModel:
+                # A version that was deleted under it is no fault of the model's.
+                if files or seen == self._registry.changes_so_far(name):
+                    raise
+
+    async def _reload(
+        self, name: str, config: str | None, files: Mapping[str, str], seen: int
+    ) -> None:
         registry, folder, temporary = self._registry, self._store.root / name, None
         if files or not (can_name_folder(name) and folder.is_dir()):
             check_model_name(name)
-        seen = registry.changes_so_far(name)
         await asyncio.to_thread(self._store.wait_for_changes)
         with ExitStack() as on_failure:
             if files:

@@ -26,7 +26,7 @@ from tests.support.serving import (
     listing,
     times,
 )
-from tests.support.workloads import stopped, wait_for_queue, worker_pid
+from tests.support.workloads import stopped, wait_for_busy, wait_for_queue, worker_pid
 
 WIDTH = 256
 INPUTS = {"x": np.eye(1, WIDTH, dtype=np.float32), "i": np.int64([0])}
@@ -215,13 +215,24 @@ def test_deleting_a_busy_version_holds_up_no_other(server, name, threads):
     assert (accepted.result(), factor_of(server, name)) == (1, 2)
 
 
+def test_a_load_takes_in_a_delete_that_overtakes_it(server, name, threads):
+    for factor in (1, 2):
+        server.put(name, times(factor))
+    with stopped(server):
+        loaded = threads.submit(load, server, name)
+        wait_for_busy(server)
+        succeeded(server.http.delete(f"/v2/models/{name}/versions/2"))
+    loaded.result()
+    assert factor_of(server, name) == 1
+
+
 def test_a_queued_request_outlives_a_delete_through_another_server(server, other, name, threads):
     for model in (name, "evicting"):
         server.put(model, filled_with(1))
         assert weights_seen(other, model) == {1}
     with stopped(other):
         ahead = threads.submit(weights_seen, other, "evicting")
-        wait_until(lambda: other.get("/v2/devices")["devices"][0]["state"] == "busy")
+        wait_for_busy(other)
         queued = threads.submit(weights_seen, other, name)
         wait_for_queue(other, name, 1)
         succeeded(server.http.delete(f"/v2/models/{name}"))
