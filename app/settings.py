@@ -65,7 +65,7 @@ class Settings(BaseSettings):
         default=None,
         min_length=1,
         repr=False,
-        description="The token for upload, delete, load and unload.",
+        description="The token for upload, promote, delete, load and unload.",
     )
     admin_key_file: FilePath | None = Field(
         default=None, description="A file of admin keys, one a line."

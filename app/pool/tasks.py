@@ -90,7 +90,7 @@ class Workbench:
         """Running out of memory is the one fault that this lets through."""
         before = self._counts(task)
         try:
-            value = None if self._is_outdated(task) else self._perform(task)
+            value = Outdated() if self._is_outdated(task) else self._perform(task)
         except Exception as fault:
             value = self._reportable(fault)
         if self._is_outdated(task):  # again, as a file may have been written during the run

@@ -31,7 +31,7 @@ class Loader:
         began, pool, settings = time.monotonic(), self._pool, self._settings
         async with AsyncExitStack() as on_failure:
             hold = Hold(spec.root)
-            on_failure.callback(hold.release)
+            on_failure.push_async_callback(self._let_go, hold)
             model = await pool.load(replace(spec, held_at=hold.path))
             on_failure.push_async_callback(pool.unload, model)
             interface = await asyncio.to_thread(build_interface, model, config, settings.max_batch)
@@ -63,11 +63,10 @@ class Loader:
 
         async def unload(served: Served) -> None:
             await self._pool.unload(served.model)
-            served.hold.release()
+            await self._let_go(served.hold)
 
         async def unload_all() -> None:
             await asyncio.gather(*map(unload, versions))
-            await asyncio.to_thread(empty_trash, self._settings.repository)
             if files:
                 await asyncio.to_thread(files.cleanup)
 
@@ -75,6 +74,10 @@ class Loader:
             task = asyncio.create_task(unload_all())
             self._retiring[task] = versions
             task.add_done_callback(self._retiring.pop)
+
+    async def _let_go(self, hold: Hold) -> None:
+        hold.release()
+        await asyncio.to_thread(empty_trash, self._settings.repository)
 
     async def retired(self, name: str | None = None, *, busy_too: bool = False) -> None:
         """Wait for what is being retired of one model, or of all."""

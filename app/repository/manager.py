@@ -75,9 +75,8 @@ class Manager:
         served = entry.served.get(version) if entry and not entry.is_override else None
         loaded = None
         if served is None or not await self._loader.can_serve(served):
-            served = loaded = await self._loader.load_folder(
-                name, self._store.root / name / version
-            )
+            folder = self._store.root / name / version
+            served = loaded = await self._loader.load_folder(name, folder)
         await self._commit(name, partial(self._store.promote, name, version), loaded)
         log.info("promoted", extra=served.model.labels)
         return served
@@ -144,7 +143,7 @@ class Manager:
         old, entry, version = await self._registry.fresh(name) or Entry(name), Entry(name), None
         try:
             entry = await asyncio.to_thread(Entry.read, name, folder, config)
-            _check_policy(entry, old)
+            _check_policy(entry, None if config else old.config)
             for version in entry.loading:
                 entry.add(await self._loader.load_folder(name, folder / version, entry.config))
         except BaseException as error:
@@ -168,10 +167,11 @@ class Manager:
             await self._loader.retired(name, busy_too=True)
 
 
-def _check_policy(new: Entry, old: Entry) -> None:
+def _check_policy(new: Entry, before: Config | None) -> None:
     """Triton's users roll back by naming a version, which must not be met with silence."""
-    named, before = (entry.config.named_versions if entry.config else [] for entry in (new, old))
-    if named and named != before and new.default not in named:
+    named = new.config.named_versions if new.config else []
+    is_news = before is None or before.named_versions != named
+    if named and is_news and new.default not in named:
         raise Conflict(
             f"version_policy names {named}, but the default of model {new.name!r} was set by an "
             f"upload or a promotion; use POST /v2/models/{new.name}/versions/{named[-1]}/promote"

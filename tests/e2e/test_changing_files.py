@@ -224,6 +224,7 @@ def test_a_load_takes_in_a_delete_that_overtakes_it(server, name, threads):
         succeeded(server.http.delete(f"/v2/models/{name}/versions/2"))
     loaded.result()
     assert factor_of(server, name) == 1
+    wait_until(lambda: not list(server.repository.glob(".deleted-*")))
 
 
 def test_a_queued_request_outlives_a_delete_through_another_server(server, other, name, threads):
