@@ -17,11 +17,11 @@ test-models: .venv/dev.stamp
 test-browser: .venv/dev.stamp
 	$(BIN)/pytest -m browser $(ARGS)
 
-test-package:
+test-package: .venv/dev.stamp
 	tests/shipping/package.sh
 
-test-image:
-	BASE_IMAGE="$(BASE_IMAGE)" MOUNTS="$(MOUNTS)" tests/shipping/image.sh
+test-image: .venv/dev.stamp
+	tests/shipping/image.sh
 
 # Ray listens on every interface and looks for cloud metadata, so it gets only loopback.
 test-cluster: .venv/ray.stamp

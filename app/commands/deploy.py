@@ -39,7 +39,7 @@ def deploy(
     \b
     Examples:
       ipuserve deploy resnet50.onnx --precision fp16
-      ipuserve deploy ./exported --name reranker --url http://10.0.0.5:8000
+      ipuserve deploy ./exported --name reranker --url http://127.0.0.1:9000
       ipuserve deploy Xenova/all-MiniLM-L6-v2 --name minilm --pooling mean
     """
     options = read_flags(UploadOptions, flags).model_dump(exclude_unset=True)

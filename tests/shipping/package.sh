@@ -1,24 +1,15 @@
 #!/usr/bin/env bash
 # Installs the last commit outside the checkout, as a wheel and from git, and serves from each.
 set -euo pipefail
-root=$(cd "$(dirname "$0")/../.." && pwd)
-. "$root/tests/shipping/serving.sh"
+. "$(dirname "$0")/serving.sh"
 scratch=$(mktemp -d)
-server=
-trap '[ -z "$server" ] || kill "$server"; wait; rm -rf "$scratch"' EXIT
+trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 
 install_and_serve() {
     python3 -m venv "$1"
     "$1/bin/pip" install --quiet --constraint "$root/requirements/run.txt" "$2"
-    "$1/bin/ipuserve" --version
-    port=$(free_port)
-    (cd "$1" && exec bin/ipuserve serve --port "$port" --devices 1) &
-    server=$!
-    check_server "http://127.0.0.1:$port"
-    kill "$server"
-    wait "$server"
-    server=
+    isolated "$root/tests/shipping/serve_installed.sh" "$scratch/$1"
 }
 
 install_and_serve from-git "git+file://$root"

@@ -1,15 +1,19 @@
 """Two Ray nodes over one repository. `make test-cluster` gives this a network of its own."""
 
+import json
 import socket
 import subprocess
 import sys
+from itertools import islice
 from pathlib import Path
 
 import httpx
 import pytest
 
+from tests.support import decoders
 from tests.support.models import parse
 from tests.support.server import wait_until
+from tests.support.text import as_files
 
 pytestmark = [pytest.mark.cluster, pytest.mark.filterwarnings("ignore")]
 
@@ -82,3 +86,28 @@ def test_replicas_share_the_repository_and_outlive_each_other(cluster):
         wait_until(lambda: len(runs_by_device()) == 1, 120)
         wait_until(lambda: answers("/models/m/infer") == {(2, 4)}, 120)
         assert len(runs_by_device()) == 1
+
+
+def test_a_completion_arrives_through_the_proxy_while_it_is_generated(cluster):
+    folder = {
+        "model.onnx": decoders.scripted_decoder({0: 1, 1: 2, 2: 0}, 3),
+        "tokenizer.json": decoders.piece_tokenizer(["x", "y", "z"]),
+        "config.json": {"max_position_embeddings": 1 << 20},
+    }
+    files = [("file", part) for part in as_files(folder).items()]
+    # It would take many minutes to end, so a proxy that held the reply back would time out.
+    asked = {"model": "m", "prompt": "x", "temperature": 0, "max_tokens": 1_000_000, "stream": True}
+    admin = {"Authorization": "Bearer secret"}
+    with httpx.Client(base_url="http://127.0.0.1:8000", timeout=60) as client:
+        wait_until(lambda: client.get("/v2/health/ready").is_success, 120)
+        assert client.put("/v2/models/m", files=files, headers=admin).status_code == 201
+        with client.stream("POST", "/v1/completions", json=asked) as reply:
+            events = (line.removeprefix("data: ") for line in reply.iter_lines() if line)
+            pieces = [json.loads(event)["choices"][0]["text"] for event in islice(events, 6)]
+        assert pieces == list("yzxyzx")
+
+        def cache_bytes():
+            replies = [client.get("/v2/devices").json() for _ in range(40)]
+            return {reply["devices"][0]["memory"]["cache_bytes"] for reply in replies}
+
+        wait_until(lambda: cache_bytes() == {0})  # hanging up ends it
