@@ -11,8 +11,9 @@ from app.pages.render import asset, by_hash, content_policy, templates
 from engine.options import Partials, Precision, Recompute
 from simulator.chip.target import TARGETS
 
-STYLE = asset("base.css", "console.css")
-SCRIPT = asset("server.js", "elements.js", "curl.js", "version.js", "upload.js", "console.js")
+SCRIPTS = ("server", "elements", "curl", "version", "upload", "console")
+STYLE = asset("base.css", "console/console.css")
+SCRIPT = asset(*(f"console/{name}.js" for name in SCRIPTS))
 # A report that the console shows is under the console's policy as well as its own.
 POLICY = content_policy(
     style=by_hash(STYLE, report.STYLE), script=by_hash(SCRIPT), connect="'self'"
