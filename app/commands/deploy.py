@@ -14,6 +14,7 @@ from app.commands.flags import fail, read_flags, with_flags
 from app.commands.remote import DEFAULT_URL, AdminKey, Remote, Url
 from app.commands.samples import Sample, tensor_request, text_request
 from app.commands.sources import gather
+from app.protocol.example import Example
 from app.protocol.schemas import UploadOptions
 from app.repository.names import check_model_name
 from engine.errors import Refusal
@@ -92,4 +93,4 @@ def _report(
     if has_text_files and not details["tasks"]:
         reason = f"model {name!r} takes no text: {details['text_reason']}"
         typer.echo(f"It serves tensors only, as {reason}.", err=True)
-    return tensor_request(model)
+    return tensor_request(name, version, Example(**details["example"]))

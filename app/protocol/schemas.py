@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from app.pool import DeviceStatus
+from app.protocol.example import Example
 from engine.batching.ruling import Ruling
 from engine.options import CompileOptions, Partials, Precision, Recompute
 from engine.text.description import Pooling, Task, TextOptions
@@ -69,12 +70,15 @@ class VersionState(BaseModel):
     options: Parameters | None = Field(default=None, description="Those stored with it.")
     tasks: tuple[Task, ...] = Field(default=(), description="What it does with text.")
     text_reason: str = Field(default="", description="Why it has no task.")
+    labels: tuple[str, ...] = Field(default=(), description="Of the classes of /classify.")
+    example: Example | None = Field(default=None, description="Inputs that it is likely to take.")
 
 
 class ModelState(BaseModel):
     name: str
     versions: list[str] = Field(description="Those that serve.")
     default: str | None = Field(description="It answers the requests that name no version.")
+    previous: str | None = Field(description="The default before that one, if it can still serve.")
     staged: list[str] = Field(description="Those that answer only by number, until promoted.")
     state: State
     reason: str

@@ -78,6 +78,13 @@ class Entry:
         return None
 
     @property
+    def previous(self) -> str | None:
+        """The version that a rollback would promote."""
+        usable = [v for v in self.succession if self.reasons.get(v) in (None, LOADING, NOT_CHOSEN)]
+        earlier = usable[: usable.index(self.default)] if self.default else []
+        return earlier[-1] if earlier else None
+
+    @property
     def reason(self) -> str:
         """Why a request that names no version cannot be served now, if it cannot."""
         if default := self.default:

@@ -1,9 +1,11 @@
 """One version of a model in service, and where it is found."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from app.pool import ModelSpec, PooledModel
+from app.protocol.example import Example, example_of
 from app.protocol.interface import Interface
 from app.repository.config import Config
 from app.repository.layout import CONFIG_FILE, RECORD_FILE
@@ -37,6 +39,10 @@ class Served:
         return model.merges and (
             model.spec.scheduling.insists or model.batching.proved is not False
         )
+
+    @cached_property
+    def example(self) -> Example:
+        return example_of(self.interface.signature, self.model.text.cache_bytes_per_token)
 
     def is_like(self, other: "Served") -> bool:
         """Whether the two have the same files and config."""

@@ -35,6 +35,8 @@ def _served_state(served: Served) -> schemas.VersionState:
         options=asdict(model.spec.options) | asdict(model.spec.text),
         tasks=model.text.tasks,
         text_reason=model.text.reason,
+        labels=model.text.labels,
+        example=served.example,
     )
 
 
@@ -48,6 +50,7 @@ def _state(entry: Entry) -> schemas.ModelState:
         name=entry.name,
         versions=[version for version in entry.served if not details[version].reason],
         default=entry.default,
+        previous=entry.previous,
         staged=entry.staged,
         state="UNAVAILABLE" if reason else "READY",
         reason=reason,
