@@ -1,5 +1,6 @@
 """The console. The page holds no data, so it needs no key: its script calls the API for that."""
 
+from dataclasses import asdict
 from functools import cache
 from typing import get_args
 
@@ -8,12 +9,18 @@ from fastapi.responses import HTMLResponse
 
 from app.pages import report
 from app.pages.render import asset, by_hash, content_policy, templates
-from engine.options import Partials, Precision, Recompute
+from app.repository.layout import USUAL_MODEL_FILES
+from engine.options import CompileOptions, Partials, Precision, Recompute
+from engine.text.description import Pooling
 from simulator.chip.target import TARGETS
 
-SCRIPTS = ("server", "elements", "curl", "version", "upload", "console")
-STYLE = asset("base.css", "console/console.css")
-SCRIPT = asset(*(f"console/{name}.js" for name in SCRIPTS))
+# They are joined into one module, so each comes after those that it needs as it starts.
+SCRIPTS = """
+    elements units server dialogs keys curl trial sizes tensors texts generation report workbench
+    traffic charts manage model files upload main
+"""
+STYLE = asset("base.css", "console/controls.css", "console/page.css", "console/trials.css")
+SCRIPT = asset(*(f"console/{name}.js" for name in SCRIPTS.split()))
 # A report that the console shows is under the console's policy as well as its own.
 POLICY = content_policy(
     style=by_hash(STYLE, report.STYLE), script=by_hash(SCRIPT), connect="'self'"
@@ -25,6 +32,8 @@ CHOICES = {
     "recompute": get_args(Recompute),
     "optimize": ("true", "false"),
     "enforce_memory": ("true", "false"),
+    "normalize": ("true", "false"),
+    "pooling": sorted(get_args(Pooling), key=lambda name: name != "mean"),
 }
 
 router = APIRouter()
@@ -39,5 +48,11 @@ async def console() -> HTMLResponse:
 
 @cache
 def _page() -> str:
-    template = templates.get_template("console.html")
-    return template.render(policy=POLICY, style=STYLE, script=SCRIPT, choices=CHOICES)
+    return templates.get_template("console.html").render(
+        policy=POLICY,
+        style=STYLE,
+        script=SCRIPT,
+        choices=CHOICES,
+        usual_options=asdict(CompileOptions()),
+        usual_model_files=USUAL_MODEL_FILES,
+    )

@@ -1,48 +1,43 @@
-// A shell command that runs a model once, on constant inputs of the right types and shapes.
+// Requests, and the shell commands that send the same.
 
 const MOST_VALUES_SPELLED_OUT = 32;
+const MOST_VALUES_SENT = 20e6;
 
 function shellQuoted(text) {
   return `'${text.replaceAll("'", "'\\''")}'`;
 }
 
-function sampleValue(datatype) {
-  if (datatype === "BYTES") return "text";
-  if (datatype === "BOOL") return true;
-  return datatype.includes("INT") ? 0 : 0.5; // zero is an index into any table
-}
-
-function valueCount(shape) {
-  return shape.reduce((product, size) => product * size, 1);
-}
-
-function literalRequest(inputs) {
-  const tensors = inputs.map((input) => ({
-    ...input,
-    data: Array(valueCount(input.shape)).fill(sampleValue(input.datatype)),
-  }));
-  return shellQuoted(JSON.stringify({ inputs: tensors }));
-}
-
-// An image's values would not fit on a command line, so the shell repeats them into a pipe.
-function pipedRequest(inputs) {
-  const print = (text) => `printf %s ${shellQuoted(text)}`;
-  const commands = inputs.flatMap((input, index) => {
-    const opening = JSON.stringify({ ...input, data: [] }).slice(0, -"]}".length);
-    const value = shellQuoted(JSON.stringify(sampleValue(input.datatype)));
-    return [
-      print((index ? "]}," : '{"inputs":[') + opening),
-      `yes ${value} | head -n ${valueCount(input.shape)} | paste -sd, -`,
-    ];
-  });
-  return `{ ${[...commands, print("]}]}")].join("; ")}; }`;
-}
-
 // The key is named and not shown, so that the line can be shared.
-function curlLine(url, inputs, needsKey) {
-  const authorization = needsKey ? ' -H "Authorization: Bearer $IPUSERVE_API_KEY"' : "";
-  const curl = `curl ${shellQuoted(url)}${authorization}`;
-  return inputs.every((input) => valueCount(input.shape) <= MOST_VALUES_SPELLED_OUT)
-    ? `${curl} -d ${literalRequest(inputs)}`
-    : `${pipedRequest(inputs)} | ${curl} -d @-`;
+function curlTo(path) {
+  const authorization = ' -H "Authorization: Bearer ${IPUSERVE_API_KEY:-$IPUSERVE_ADMIN_KEY}"';
+  return `curl ${shellQuoted(new URL(path, location).href)}${keys.reading ? authorization : ""}`;
+}
+
+function jsonRequest(path, fields) {
+  const body = JSON.stringify(fields);
+  return { path, body: () => body, curl: `${curlTo(path)}${fields.stream ? " -N" : ""} -d ${shellQuoted(body)}` };
+}
+
+// A tensor's data is its `values`, so many `times` over. They stay text, as 64 bits would not
+// survive as numbers.
+function tensorRequest(path, tensors) {
+  const opening = ({ name, datatype, shape }) => JSON.stringify({ name, datatype, shape, data: [] }).slice(0, -2);
+  const data = ({ values, times }) => Array(times).fill(values).join(",");
+  function body() {
+    if (sum(tensors.map(({ times }) => times)) > MOST_VALUES_SENT) {
+      throw new Error("These are too many values for a page to send. Use the curl line.");
+    }
+    return `{"inputs":[${tensors.map((tensor) => `${opening(tensor)}${data(tensor)}]}`)}]}`;
+  }
+  if (tensors.every(({ times }) => times <= MOST_VALUES_SPELLED_OUT)) {
+    return { path, body, curl: `${curlTo(path)} -d ${shellQuoted(body())}` };
+  }
+  // An image's values would not fit on a command line, so the shell repeats them into a pipe.
+  const print = (text) => `printf %s ${shellQuoted(text)}`;
+  const commands = tensors.flatMap((tensor, index) => [
+    print((index ? "]}," : '{"inputs":[') + opening(tensor)),
+    // The space keeps a negative value from being read as an option.
+    ...(tensor.times ? [`yes ${shellQuoted(` ${tensor.values}`)} | head -n ${tensor.times} | paste -sd, -`] : []),
+  ]);
+  return { path, body, curl: `{ ${[...commands, print("]}]}")].join("; ")}; } | ${curlTo(path)} -d @-` };
 }

@@ -1,16 +1,22 @@
 // The page's markup is all in its templates. What the server says is only ever set as text.
 
-const TONES = { READY: "good", idle: "good", busy: "warn", UNAVAILABLE: "bad" };
+const TONES = { ready: "good", idle: "good", busy: "warn", unavailable: "bad" };
 
 function byId(id) {
   return document.getElementById(id);
 }
 
-// A copy of a template: its root, and its elements by their data-slot.
-function stamp(id) {
-  const root = byId(id).content.firstElementChild.cloneNode(true);
+// An element, as `root`, and those within it by their data-slot.
+function slotsOf(root) {
   const slots = [...root.querySelectorAll("[data-slot]")].map((slot) => [slot.dataset.slot, slot]);
   return { root, ...Object.fromEntries(slots) };
+}
+
+// The slots of a new copy of a template.
+function stamp(id, texts = {}) {
+  const slots = slotsOf(byId(id).content.firstElementChild.cloneNode(true));
+  fill(slots, texts);
+  return slots;
 }
 
 // Text that has not changed is left alone, so that a refresh does not undo a selection.
@@ -21,12 +27,44 @@ function fill(slots, texts) {
 }
 
 function showState(badge, state) {
-  badge.textContent = state.toLowerCase();
-  badge.className = `badge ${TONES[state] ?? "quiet"}`;
+  badge.textContent = state;
+  badge.className = `state badge ${TONES[state] ?? "quiet"}`;
 }
 
-function formatBytes(count) {
-  const units = ["B", "KiB", "MiB", "GiB", "TiB"];
-  const power = Math.floor(Math.log2(count || 1) / 10);
-  return `${Number((count / 1024 ** power).toPrecision(3))} ${units[power]}`;
+// Views that outlast a refresh, which so disturbs no focus and nothing that was typed.
+class KeptList {
+  views = new Map();
+
+  constructor(parent, makeView) {
+    this.parent = parent;
+    this.makeView = makeView;
+  }
+
+  // Gives the views of these keys, in order.
+  keep(keys) {
+    const before = this.views;
+    this.views = new Map(keys.map((key) => [key, before.get(key) ?? this.makeView(key)]));
+    for (const [key, view] of before) {
+      if (!this.views.has(key)) view.root.remove();
+    }
+    const views = [...this.views.values()];
+    views.forEach(({ root }, position) => {
+      const there = this.parent.children[position];
+      if (there !== root) this.parent.insertBefore(root, there);
+    });
+    return views;
+  }
+}
+
+function onSubmit(form, act) {
+  form.addEventListener("submit", (event) => {
+    event.preventDefault();
+    act();
+  });
+}
+
+// Draws a bar for each [left, right, height], in an SVG path. All are shares of the picture.
+function drawBars(path, bars) {
+  const outlines = bars.map(([left, right, height]) => `M${left} 1v${-height}H${right}V1z`);
+  path.setAttribute("d", outlines.join(""));
 }

@@ -8,40 +8,81 @@ const keys = {
 class ServerError extends Error {
   constructor(status, body) {
     super(status ? (errorIn(body) ?? `The server answered ${status}.`) : "The server does not answer.");
-    this.wantsKey = status === 401 || status === 403;
+    this.status = status;
+    this.wantsKey = status === 401 || (status === 403 && this.message.includes("needs the admin key"));
   }
 }
 
 function errorIn(body) {
   try {
-    return JSON.parse(body).error;
+    const { error } = JSON.parse(body);
+    return error.message ?? error; // the text routes use OpenAI's shape
   } catch {
     return null; // a proxy's page
   }
 }
 
+// A header is bytes, and the server compares those of UTF-8.
+function headersFor(key) {
+  return key ? { Authorization: `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}` } : {};
+}
+
+// Gives the response, if that is a success.
+async function call(method, path, { key = keys.reading, body, signal } = {}) {
+  const response = await fetch(path, { method, headers: headersFor(key), body, signal }).catch(() => {
+    throw new ServerError(0);
+  });
+  if (!response.ok) throw new ServerError(response.status, await response.text());
+  return response;
+}
+
+async function read(path, options) {
+  return (await call("GET", path, options)).json();
+}
+
 // XMLHttpRequest, because fetch cannot report an upload's progress.
-function call(method, path, { key = keys.reading, body, onProgress } = {}) {
+function put(path, body, { signal, onProgress }) {
   return new Promise((resolve, reject) => {
+    signal.throwIfAborted();
     const request = new XMLHttpRequest();
-    request.open(method, path);
-    if (key) request.setRequestHeader("Authorization", `Bearer ${key}`);
+    request.open("PUT", path);
+    for (const header of Object.entries(headersFor(keys.managing))) request.setRequestHeader(...header);
     request.upload.onprogress = onProgress;
     request.onloadend = () => {
       const { status, responseText } = request;
-      if (status >= 200 && status < 300) resolve(responseText);
+      if (status === 200 || status === 201) resolve({ isNew: status === 201, ...JSON.parse(responseText) });
       else reject(new ServerError(status, responseText));
     };
+    signal.addEventListener("abort", () => request.abort());
     request.send(body);
   });
 }
 
-async function read(path) {
-  return JSON.parse(await call("GET", path));
+// The JSON of each server-sent event, as it comes.
+async function* eventsOf(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  for (let unfinished = ""; ; ) {
+    const { value } = await reader.read().catch(() => ({}));
+    if (value === undefined) throw new Error("The answer broke off.");
+    const events = (unfinished + value).split("\n\n");
+    unfinished = events.pop();
+    for (const data of events.map((event) => event.slice("data: ".length))) {
+      if (data === "[DONE]") return;
+      const event = JSON.parse(data);
+      if (event.error) throw new Error(event.error.message);
+      yield event;
+    }
+  }
 }
 
 function modelPath(name, version) {
   return `v2/models/${encodeURIComponent(name)}${version ? `/versions/${version}` : ""}`;
+}
+
+// As it is now: the list on the page may be old, or not there yet.
+async function findModel(name) {
+  const { models } = await read("v2/models", { key: keys.managing });
+  return models.find((model) => model.name === name);
 }
 
 // An empty field is left out, so that the server's own choice stands.

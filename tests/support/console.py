@@ -1,0 +1,83 @@
+"""What a person does in the console."""
+
+import json
+import subprocess
+
+from playwright.sync_api import expect
+
+from tests.support.models import parse
+from tests.support.server import ENVIRONMENT
+
+MIXES_ROWS = parse("(float[N, 4] x) => (float[N, 4] y) { y = Softmax<axis = 0>(x) }")
+
+
+def panel(page, name):
+    heading = page.locator("summary strong").get_by_text(name, exact=True)
+    return page.locator(".model", has=heading)
+
+
+def opened(page, name, tab=None):
+    found = panel(page, name)
+    if found.get_attribute("open") is None:
+        found.locator("summary").click()
+    expect(found.locator(".version").first).to_be_visible()
+    if tab:
+        found.get_by_role("radio", name=tab).check()
+    return found
+
+
+def version(model, number):
+    return model.get_by_role("group", name=f"Version {number}")
+
+
+def press(within, name):
+    within.get_by_role("button", name=name, exact=True).click()
+
+
+def question(page):
+    return page.locator("dialog.question")
+
+
+def confirm(page, words, answer):
+    expect(question(page)).to_contain_text(words)
+    press(question(page), answer)
+
+
+def upload_status(page):
+    return page.locator("#upload").get_by_role("status")
+
+
+def run(model, verb="Run"):
+    """The answer that the page shows."""
+    press(model, verb)
+    expect(model.locator(".outcome")).to_contain_text("Round trip")
+    return model.locator(".answer")
+
+
+def curl_output(model, **variables):
+    line = model.locator("pre").text_content()
+    env = ENVIRONMENT | {"no_proxy": "*"} | variables
+    return subprocess.run(line, shell=True, capture_output=True, env=env, text=True).stdout
+
+
+def run_curl_line(model, **variables):
+    answer = json.loads(curl_output(model, **variables))
+    assert "outputs" in answer, answer
+    return {output["name"]: output for output in answer["outputs"]}
+
+
+def drop(page, *paths):
+    """Files and folders, as from a file manager."""
+    devtools = page.context.new_cdp_session(page)
+    dragged = {"items": [], "files": list(map(str, paths)), "dragOperationsMask": 1}
+    for type in ("dragEnter", "dragOver", "drop"):
+        devtools.send("Input.dispatchDragEvent", {"type": type, "x": 9, "y": 9, "data": dragged})
+
+
+def saved(model, path):
+    path.write_bytes(model.SerializeToString())
+    return path
+
+
+def listed(server, name):
+    return next((it for it in server.get("/v2/models")["models"] if it["name"] == name), None)
