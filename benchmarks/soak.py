@@ -1,9 +1,12 @@
 """Mixed models and shapes against a real server, while workers are killed and versions swapped.
 
+Meanwhile versions are staged, promoted and rolled back, texts are generated, and callers hang up.
+
     python -m benchmarks.soak [--seconds 600] [--cycles 200] [--minilm MODEL.onnx]
 
 Every answer is checked against onnxruntime. It exits with 1 after a wrong answer, a failed request,
-or resident memory that grew by over 10%: in the run, or in the load and unload cycles after it.
+a device left held, or resident memory that grew by over 10%: in the run, or in the load and unload
+cycles after it.
 """
 
 import argparse
@@ -18,6 +21,7 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -28,10 +32,15 @@ from tritonclient.utils import InferenceServerException
 
 from app.pool.system import resident_bytes
 from benchmarks.serving import servers
+from tests.support import decoders
 from tests.support.models import assert_close, normal, oracle, parse
+from tests.support.server import request, wait_until
+from tests.support.serving import lay_out
+from tests.support.text import as_files
 from tests.support.triton_client import tensors
+from tests.support.workloads import COUNT, ENDLESS
 
-CLIENTS = 8
+CLIENTS, WRITERS = 8, 3
 MAX_GROWTH = 0.10
 LAYER = """(float[N, T, 512] x) => (float[N, T, 512] y) {
     h = MatMul(x, w)  t = Tanh(h)  y = Softmax<axis = -1>(t) }"""
@@ -67,14 +76,26 @@ def make_models(minilm):
     return models
 
 
+def make_stories(decoder):
+    """Prompts, each with the text that onnxruntime's likeliest tokens spell."""
+    prompts = [list(range(first, first + length)) for first in (1, 5) for length in (1, 4, 9)]
+    return [
+        (decoders.spelled(prompt), decoders.spelled(decoders.expected_tokens(decoder, prompt, n)))
+        for prompt in prompts
+        for n in (3, 30)
+    ]
+
+
 def scale_by(version):
     return parse(SCALE, version=np.float32(version))
 
 
 class Soak:
-    def __init__(self, server, cases):
+    def __init__(self, server, cases, stories):
         self.server = server
         self.cases = cases
+        self.stories = stories
+        self.warm_at = 0.0
         self.api = httpx.Client(base_url=f"{server.url}/v2", timeout=600)
         self.counts = Counter()
         self.lock = threading.Lock()
@@ -106,9 +127,53 @@ class Soak:
             if self.over.wait(2):
                 return
             model = scale_by(version).SerializeToString()
-            self.api.put("/models/swapped", content=model).raise_for_status()
+            staged = {"promote": False}
+            self.api.put("/models/swapped", content=model, params=staged).raise_for_status()
+            self.expect_default(version - 1)
+            for chosen in (version, version - 1, version):
+                self.api.post(f"/models/swapped/versions/{chosen}/promote").raise_for_status()
+                self.count("promotions")
+                self.expect_default(chosen)
             self.api.delete(f"/models/swapped/versions/{version - 1}").raise_for_status()
             self.count("swaps")
+
+    def expect_default(self, version):
+        reply = self.api.post("/models/swapped/infer", json=request({"x": normal(1, 4)}))
+        self.judge("the default", reply, lambda body: body["model_version"] == str(version))
+
+    def judge(self, subject, reply, is_right):
+        verdict = "failed" if reply.is_error else "right" if is_right(reply.json()) else "wrong"
+        self.count(verdict)
+        if verdict != "right":
+            print(f"{subject}: {reply.text}", file=sys.stderr)
+
+    def generate(self, seed):
+        generator, url = random.Random(seed), f"{self.server.url}/v1/completions"
+        while not self.over.is_set():
+            prompt, text = generator.choice(self.stories)
+            body = {"model": "writer", "prompt": prompt, "max_tokens": len(text), "temperature": 0}
+            if generator.random() < 0.2:
+                with self.api.stream("POST", url, json=body | {"stream": True}) as events:
+                    next(events.iter_lines())
+                self.count("streams left")
+            else:
+                reply = self.api.post(url, json=body)
+                self.judge(
+                    prompt, reply, lambda body, text=text: body["choices"][0]["text"] == text
+                )
+                self.count("texts")
+
+    def abandon_runs(self):
+        """Mostly short ones. An endless one costs a worker, so those end with the warm-up."""
+        for turn in itertools.count():
+            if self.over.wait(1):
+                return
+            is_endless = turn % 5 == 0 and time.monotonic() < self.warm_at
+            trips = np.array(ENDLESS if is_endless else 20_000)
+            with suppress(httpx.ReadTimeout):
+                self.api.post("/models/count/infer", json=request({"trips": trips}), timeout=0.02)
+                continue
+            self.count("endless runs left" if is_endless else "runs left")
 
     def worker_pids(self):
         return [device["pid"] for device in self.api.get("/devices").json()["devices"]]
@@ -119,10 +184,11 @@ class Soak:
 
     def under_load(self, seconds):
         """Only the last device is killed, so that a leak has the whole run to show on the first."""
-        samples = []
-        with ThreadPoolExecutor(CLIENTS + 1) as threads:
+        samples, self.warm_at = [], time.monotonic() + seconds / 10
+        with ThreadPoolExecutor(CLIENTS + WRITERS + 2) as threads:
             jobs = [threads.submit(self.send_requests, seed) for seed in range(CLIENTS)]
-            jobs.append(threads.submit(self.swap_versions))
+            jobs += [threads.submit(self.generate, seed) for seed in range(WRITERS)]
+            jobs += [threads.submit(self.swap_versions), threads.submit(self.abandon_runs)]
             try:
                 for second in range(1, seconds + 1):
                     time.sleep(1)
@@ -135,6 +201,18 @@ class Soak:
         for job in jobs:
             job.result()
         return samples
+
+    def expect_idle(self):
+        """No abandoned run may still hold a device, and no abandoned sequence its cache."""
+
+        def are_idle(body):
+            return all(
+                d["state"] == "idle" and not d["memory"]["cache_bytes"] for d in body["devices"]
+            )
+
+        with suppress(AssertionError):
+            wait_until(lambda: are_idle(self.api.get("/devices").json()), 15)
+        self.judge("the devices", self.api.get("/devices"), are_idle)
 
     def cycling(self, cycles):
         case, samples = next(case for case in self.cases if case[0] == "layer"), []
@@ -173,12 +251,18 @@ def main():
             files[name] = Path(scratch, f"{name}.onnx")
             onnx.save(model, files[name])
             cases += [(name, inputs, oracle(model, inputs)) for inputs in requests]
+        decoder = decoders.optimum_decoder()
+        files["count"] = Path(scratch, "count.onnx")
+        onnx.save(parse(COUNT), files["count"])
+        lay_out(Path(scratch, "models/writer/1"), as_files(decoders.decoder_folder(decoder)))
         with servers.ipuserve(Path(scratch), files) as server:
-            soak = Soak(server, cases)
+            soak = Soak(server, cases, make_stories(decoder))
             flat = is_flat(f"{options.seconds} s of load", soak.under_load(options.seconds))
+            soak.expect_idle()
             flat &= is_flat(f"{options.cycles} loads and unloads", soak.cycling(options.cycles))
     counts = soak.counts
-    print(*(f"{counts[k]:,} {k}" for k in ("right", "wrong", "failed", "kills", "swaps")), sep=", ")
+    kinds = dict.fromkeys(("right", "wrong", "failed", *sorted(counts)))
+    print(*(f"{counts[kind]:,} {kind}" for kind in kinds), sep=", ")
     sys.exit(not flat or counts["wrong"] + counts["failed"] > 0)
 
 
