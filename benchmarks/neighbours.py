@@ -14,14 +14,16 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import httpx
 import onnx
 
 from benchmarks.serving import servers
 from tests.support.models import parse
 
 MAX_WAIT_SECONDS = 0.5
+NODES = 20_000
+CHAIN = " ".join(f"v{at + 1} = Tanh(v{at})" for at in range(NODES))
 MODELS = {
+    "long": f"(float[2] v0) => (float[2] v{NODES}) {{ {CHAIN} }}",
     "sum": "(float[N] x) => (float y) { y = ReduceSum<keepdims = 0>(x) }",
     "fill": "(float[1] x, int64[1] n) => (float[N] y) { y = Expand(x, n) }",
     "echo": "(string[N] x) => (string[N] y) { y = Identity(x) }",
@@ -51,7 +53,7 @@ def fill(value, count, **fields):
 def requests():
     nested = tensor("x", "FP32", 6_000_000, data=[[0.5]] * 6_000_000)
     classes = [{"name": "y", "parameters": {"classification": 250_000}}]
-    chat = {"model": "sum", "messages": [{"role": "user", "content": ""}] * 450_000}
+    chat = {"model": "sum", "messages": [{"role": "user", "content": ""}] * 450_000}  # refused
     yield "6 million nested numbers in, as JSON", inference("sum", nested)
     yield "20 million numbers out, as JSON", fill(0.1, 20_000_000)
     yield "20 million infinities out, as JSON", fill("Infinity", 20_000_000)
@@ -61,6 +63,11 @@ def requests():
     yield "3 million strings in and out", binary("echo", "BYTES", 3_000_000, strings)
     yield "250,000 classes out", fill(0.1, 250_000, outputs=classes)
     yield "A chat of 450,000 messages", ("/v1/chat/completions", json.dumps(chat).encode(), {})
+    for view in ("graph", "profile", "report"):
+        yield f"The {view} of {NODES:,} nodes", (f"/v2/models/long/{view}?optimize=false",)
+    parameters = {"config": "{}", "file:1/model.onnx": "A" * 400_000_000}
+    load = json.dumps({"parameters": parameters}).encode()
+    yield "A load of 400 MB in base64", ("/v2/repository/models/junk/load", load)
 
 
 def ask(server, path, body=None, headers=None):
@@ -91,10 +98,7 @@ def main():
         files = {name: Path(scratch, f"{name}.onnx") for name in MODELS}
         for name, text in MODELS.items():
             onnx.save(parse(text), files[name])
-        with servers.ipuserve(Path(scratch), files) as server:
-            for name in MODELS:  # these tensors are beyond any chip
-                url = f"{server.url}/v2/models/{name}?enforce_memory=false"
-                httpx.put(url, content=files[name].read_bytes()).raise_for_status()
+        with servers.ipuserve(Path(scratch), files, "--no-enforce-memory") as server:
             print("| Request | Status | Longest wait |\n|---|---|---|")
             for title, request in requests():
                 status, wait = longest_wait(server, request)

@@ -3,13 +3,15 @@
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, PlainValidator, TypeAdapter
 
 from app.pool import DeviceStatus
 from app.protocol.example import Example
 from engine.batching.ruling import Ruling
 from engine.options import CompileOptions, Partials, Precision, Recompute
 from engine.text.description import Pooling, Task, TextOptions
+from simulator.ir.dtypes import Array
 
 Parameters = dict[str, Any]
 State = Literal["READY", "UNAVAILABLE"]
@@ -100,8 +102,19 @@ class IndexEntry(BaseModel):
     reason: str
 
 
+_STRING = TypeAdapter(str)
+
+
+def _as_bytes(text: object) -> Array:
+    """An array crosses from a coder without holding the event loop, as a long string would."""
+    return np.frombuffer(_STRING.validate_python(text).encode(), np.uint8)
+
+
+Utf8 = Annotated[Array, PlainValidator(_as_bytes, json_schema_input_type=str)]
+
+
 class LoadRequest(BaseModel):
-    parameters: dict[str, str] = Field(
+    parameters: dict[str, Utf8] = Field(
         {}, description="`config` is JSON in a string; `file:1/model.onnx` and the like are base64."
     )
 

@@ -105,7 +105,7 @@ class Manager:
         log.info("deleted", extra={"model": name, "versions": versions})
         return versions
 
-    async def load(self, name: str, config: str | None, files: Mapping[str, str]) -> None:
+    async def load(self, name: str, config: str | None, files: Mapping[str, memoryview]) -> None:
         """Triton's load: read everything afresh, and if any of it fails, change nothing."""
         while True:
             seen = self._registry.changes_so_far(name)

@@ -2,7 +2,7 @@
 
 import asyncio
 import base64
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import BinaryIO
@@ -12,7 +12,7 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 
 from app.repository.layout import MODEL_FILE, RECORD_FILE, choose_model
 from app.repository.names import path_within
-from app.settings import Settings
+from app.settings import MIB, Settings
 from engine.errors import InvalidModel, LimitExceeded, Refusal
 
 
@@ -45,15 +45,27 @@ async def receive_upload(
     return MODEL_FILE
 
 
-def write_encoded(encoded: Mapping[str, str], folder: Path, settings: Settings) -> None:
+def write_encoded(encoded: Mapping[str, memoryview], folder: Path, settings: Settings) -> None:
     """The files of a load request, which are in base64."""
     with closing(_Files(folder, settings)) as files:
         for name, text in encoded.items():
             files.begin(name)
             try:
-                files.write(base64.b64decode("".join(text.split()), validate=True))
+                for piece in _in_pieces(text):
+                    files.write(base64.b64decode(piece, validate=True))
             except ValueError as error:
                 raise InvalidModel(f"the file {name!r} is not valid base64: {error}") from error
+
+
+def _in_pieces(text: memoryview) -> Iterator[bytes]:
+    """Whole groups of base64, few at a time: decoding keeps the interpreter's lock."""
+    waiting = b""
+    for at in range(0, len(text), MIB):
+        waiting += b"".join(bytes(text[at : at + MIB]).split())
+        whole = len(waiting) // 4 * 4
+        yield waiting[:whole]
+        waiting = waiting[whole:]
+    yield waiting
 
 
 class _Files:

@@ -1,5 +1,6 @@
 """What one caller does must not hold up the others. benchmarks/neighbours.py has the timings."""
 
+import base64
 import os
 import signal
 import socket
@@ -186,6 +187,15 @@ def test_a_coder_refuses_as_the_server_does(server):
     assert refused_text(response) and response.json()["error"]["param"] == "model"
     padded = {"model": "wide", "prompt": "hi", "unknown": [[]] * 100_000}
     assert "100,002 values" in refused_text(server.http.post("/v1/completions", json=padded))
+
+
+def test_a_large_file_of_a_load_arrives_whole(server, name):
+    k = normal(300_000)
+    model = parse("(float[1] x) => (float[300000] y) { y = Mul(x, k) }", k=k)
+    lines = base64.encodebytes(model.SerializeToString()).decode()
+    body = {"parameters": {"config": "{}", "file:1/model.onnx": lines}}
+    assert server.http.post(f"/v2/repository/models/{name}/load", json=body).status_code == 200
+    assert (server.infer(name, {"x": np.float32([1])})["y"] == k).all()
 
 
 def test_huge_tensors_cross_to_the_worker_and_back(server, name):

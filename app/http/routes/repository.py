@@ -137,10 +137,10 @@ async def index(request: Request, app: App) -> list[schemas.IndexEntry]:
 async def load(name: Name, request: Request, app: App) -> None:
     """Load or reload from the repository. A config or files given here are not stored."""
     parameters = (await app.bodies.parse(request, schemas.LoadRequest, "max_load_bytes")).parameters
-    config = parameters.pop("config", None)
+    config = bytes(parameters.pop("config")).decode() if "config" in parameters else None
     if unknown := [key for key in parameters if not key.startswith("file:")]:
         raise Refusal(f"unknown parameters {unknown}; load takes 'config' and 'file:<path>'")
-    files = {key.removeprefix("file:"): text for key, text in parameters.items()}
+    files = {key.removeprefix("file:"): text.data for key, text in parameters.items()}
     await app.manager.load(name, config, files)
 
 
