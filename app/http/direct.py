@@ -17,15 +17,19 @@ import httptools
 from app.http.connection import Connection
 from app.http.gate import choose_id
 from app.http.latency import record_latency
-from app.http.routes.inference import SUBMITTED, Submitted, coding_of, is_small, submit
+from app.http.routes.dependencies import Services
+from app.http.routes.inference import SUBMITTED, Submitted, submit
 from app.logs import log
 from app.pool import Reply
+from app.protocol.compression import preferred_coding
+from app.protocol.content import SMALL_REPLY_BYTES, HeaderPairs
 from app.protocol.request import LENGTH_KEY, decode_request
-from app.protocol.response import encode_response
+from app.protocol.response import encode_response, expected_bytes
 from engine.errors import EngineError
 
 MAX_HEAD_BYTES, MAX_BODY_BYTES = 4 << 10, 64 << 10
 END_OF_HEAD = b"\r\n\r\n"
+_OK = b"HTTP/1.1 200 OK\r\n%bx-request-id: %b\r\ncontent-length: %d\r\n\r\n%b"
 INFER_PATH = re.compile(r"/v2/models/([\w.-]+)(?:/versions/(\d+))?/infer")
 UNUSUAL_HEADERS = frozenset({b"content-encoding", b"expect", b"transfer-encoding", b"upgrade"})
 
@@ -39,12 +43,15 @@ class Head:
         self.model: tuple[str, ...] | None = None  # its name and version
         self.body_bytes = 0
         self.path = ""
+        self.admitted_by: Services | None = None
         self._parser = httptools.HttpRequestParser(self)
         try:
             self._parser.feed_data(text)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.model = None
         del self._parser
+        self.json_length = self.headers.get(LENGTH_KEY)
+        self.coding = preferred_coding(self.headers.get(b"accept-encoding", b""))
 
     def on_url(self, url: bytes) -> None:
         self.path += url.decode("ascii")
@@ -65,6 +72,11 @@ class Head:
 
 
 _read_head = lru_cache(maxsize=1024)(Head)  # a client sends the same few again and again
+
+
+@lru_cache(maxsize=1024)
+def _lines(headers: HeaderPairs) -> bytes:
+    return b"".join(b"%b: %b\r\n" % header for header in headers)
 
 
 class DirectConnection(Connection):
@@ -91,7 +103,8 @@ class DirectConnection(Connection):
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self._submitted:
-            self._submitted.future.cancel()
+            _, _, future, _ = self._submitted
+            future.cancel()
         self._hand_over()
         super().connection_lost(exc)
 
@@ -137,11 +150,13 @@ class DirectConnection(Connection):
         app, head, began = self._services, self._head, time.monotonic()
         name, version = head.model or ()
         try:
-            app.access.check(head.path, head.headers)
-            app.bodies.check_size(head.body_bytes)
+            if head.admitted_by is not app or app.access.can_change:
+                app.access.check(head.path, head.headers)
+                app.bodies.check_size(head.body_bytes)
+                head.admitted_by = app
             if (entry := app.registry.current(name)) is None:
                 return self._hand_over()
-            served, length = entry.find(version), head.headers.get(LENGTH_KEY)
+            served, length = entry.find(version), head.json_length
             call = decode_request(data[head.size :], length, served.interface, app.settings)
             app.bodies.hold(head.body_bytes)
         except Exception:  # nothing has been done yet, and the app will meet the same fault
@@ -151,7 +166,7 @@ class DirectConnection(Connection):
         except EngineError as error:
             future = self.loop.create_future()
             future.set_exception(error)
-        self._submitted = Submitted(served, call, future, began)
+        self._submitted = served, call, future, began
         return future.add_done_callback(self._finish)
 
     def _release(self) -> None:
@@ -160,22 +175,24 @@ class DirectConnection(Connection):
 
     def _finish(self, future: asyncio.Future[Reply]) -> None:
         has_failed = future.cancelled() or future.exception()
-        if not self._submitted or self._submitted.future is not future:
+        if not self._submitted:
             return None
-        (served, call, _, began), asked = self._submitted, self._head.headers
-        if has_failed or self.flow.write_paused or not is_small(call, reply := future.result()):
+        served, call, awaited, began = self._submitted
+        if awaited is not future:
+            return None
+        if has_failed or self.flow.write_paused:
+            return self._hand_over()
+        reply = future.result()
+        if expected_bytes(call, reply) >= SMALL_REPLY_BYTES:
             return self._hand_over()
         try:
-            parts, headers = encode_response(call, reply, served.interface, coding_of(asked))
+            content = encode_response(call, reply, served.interface, self._head.coding)
         except Exception:
             return self._hand_over()
         self._release()
-        self._held, id = b"", choose_id(asked)
-        record_latency(served.model, call, began, reply.times, self._services.settings)
-        body, lines = b"".join(parts), b"".join([b"%b: %b\r\n" % header for header in headers])
-        self.transport.write(
-            b"HTTP/1.1 200 OK\r\n%bx-request-id: %b\r\ncontent-length: %d\r\n\r\n%b"
-            % (lines, id, len(body), body)
-        )
+        self._held, id = b"", choose_id(self._head.headers)
+        record_latency(served.model, call, began, reply, self._services.settings, id)
+        body = b"".join(content.parts)
+        self.transport.write(_OK % (_lines(content.headers), id, len(body), body))
         self._has_answered = True
         return None if self.timeout_keep_alive_task else self.on_response_complete()

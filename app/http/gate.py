@@ -18,12 +18,10 @@ _request_numbers = itertools.count(1)
 
 
 def choose_id(headers: Headers) -> bytes:
-    """The log's lines carry it from here on."""
     id = headers.get(b"x-request-id")
-    if not (id and _CALLERS_ID.fullmatch(id)):
-        id = b"%b-%d" % (_SERVERS_MARK, next(_request_numbers))
-    request_id.set(id.decode())
-    return id
+    if id and _CALLERS_ID.fullmatch(id):
+        return id
+    return b"%b-%d" % (_SERVERS_MARK, next(_request_numbers))
 
 
 def route_path(scope: Scope) -> str:
@@ -53,6 +51,7 @@ class Gate:
         began, status, fault = time.monotonic(), 0, None
         headers = dict(scope["headers"])
         id = choose_id(headers)
+        request_id.set(id.decode())
 
         async def send_with_id(message: Message) -> None:
             nonlocal status

@@ -2,10 +2,10 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import fields
 from typing import Protocol
 
-from app.logs import log
+from app.logs import log, request_id
 from app.pool import PooledModel, Times
 from app.settings import Settings
 
@@ -16,11 +16,22 @@ class Shaped(Protocol):
 
 
 def record_latency(
-    model: PooledModel, asked: Shaped, began: float, times: Times, settings: Settings
+    model: PooledModel,
+    asked: Shaped,
+    began: float,
+    times: Times,
+    settings: Settings,
+    id: bytes = b"",
 ) -> None:
-    """`began` is when its body had arrived, by `time.monotonic`."""
+    """`began` is when its body had arrived, by `time.monotonic`. Behind the gate, `id` is known."""
     seconds = time.monotonic() - began
     model.stats.request_seconds.add(seconds)
     if seconds > settings.slow_request_seconds:
-        fields = {**model.labels, "seconds": round(seconds, 6), **asdict(times)}
-        log.warning("slow request", extra={**fields, "shapes": asked.shapes})
+        line = {
+            **model.labels,
+            "request_id": id.decode() or request_id.get(),
+            "seconds": round(seconds, 6),
+            **{field.name: getattr(times, field.name) for field in fields(Times)},
+            "shapes": asked.shapes,
+        }
+        log.warning("slow request", extra=line)

@@ -32,7 +32,7 @@ class Parent:
         return self._jobs.decode(memoryview(self._read(length)), shared, streamed)
 
     def send(self, answer: Answer) -> None:
-        for part in self._answers.encode(answer):
+        for part in self._answers.encode(tuple(answer)):  # a plain one pickles faster
             self._connection.sendall(part)
 
     def _read(self, size: int) -> bytes:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from app.pool.fingerprint import Fingerprint
@@ -21,6 +22,9 @@ SLICE_SECONDS = 0.003  # of unmerged requests to one message
 OUT_OF_MEMORY = 12  # a worker's exit status
 
 Prompt = str | Messages
+
+# Unlike `_make`, these run no Python.
+_as_call, _as_execution = partial(tuple.__new__, Call), partial(tuple.__new__, Execution)
 
 
 @dataclass(frozen=True)
@@ -116,7 +120,7 @@ class Infer(NamedTuple):
 def _infer(
     model: int, calls: list[tuple[Any, ...]], groups: list[int], tokens: list[range]
 ) -> Infer:
-    return Infer(model, list(map(Call._make, calls)), groups, tokens)
+    return Infer(model, list(map(_as_call, calls)), groups, tokens)
 
 
 class Inferred(NamedTuple):
@@ -124,6 +128,14 @@ class Inferred(NamedTuple):
 
     outcomes: list[Execution | EngineError]
     rulings: Sequence[Ruling] = ()  # for each group
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        plain = [tuple(one) if type(one) is Execution else one for one in self.outcomes]
+        return _inferred, (plain, self.rulings)
+
+
+def _inferred(outcomes: list[Any], rulings: Sequence[Ruling]) -> Inferred:
+    return Inferred([_as_execution(x) if type(x) is tuple else x for x in outcomes], rulings)
 
 
 Task = Load | Probe | Drop | Inspect | Tokenize | ReadPrompts | Step | Forget | Infer

@@ -66,7 +66,7 @@ class WorkerProcess(asyncio.Protocol):
                 return
             self._received = received[end:]  # streamed arrays stay where they are
             body = memoryview(received)[HEADER.size : end]
-            self._on_answer(self._answers.decode(body, shared, streamed))
+            self._on_answer(Answer(*self._answers.decode(body, shared, streamed)))
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._hung_up.set()

@@ -55,15 +55,15 @@ class RequestQueue:
     def __init__(self) -> None:
         self._levels: dict[int, OrderedDict[Request, None]] = {}
         self.errands = 0  # under way
-        self._steps = 0
+        self._length = self._steps = 0
 
     @property
     def callers(self) -> int:
         """An errand is one, however many of its steps wait."""
-        return len(self) - self._steps + self.errands
+        return self._length - self._steps + self.errands
 
     def __len__(self) -> int:
-        return sum(map(len, self._levels.values()))
+        return self._length
 
     def __iter__(self) -> Iterator[Request]:
         return chain.from_iterable(self._levels.values())
@@ -83,12 +83,14 @@ class RequestQueue:
             self._levels = dict(sorted({**self._levels, request.level: OrderedDict()}.items()))
         level = self._levels[request.level]
         level[request] = None
+        self._length += 1
         self._steps += request.errand is not None
         if in_front:
             level.move_to_end(request, last=False)
 
     def remove(self, request: Request) -> None:
         del self._levels[request.level][request]
+        self._length -= 1
         self._steps -= request.errand is not None
 
     def sequences(self) -> list[Request]:

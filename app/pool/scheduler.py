@@ -8,8 +8,9 @@ import asyncio
 import math
 import time
 from collections.abc import Iterable
+from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 from app.logs import bugs
 from app.pool.batcher import Batch
@@ -32,14 +33,14 @@ SHORT_JOB_SECONDS = 0.025  # another job may be sent behind one that is expected
 TICK_SECONDS = 0.05
 
 
-class Reply(NamedTuple):
+@dataclass(slots=True)
+class Reply(Times):
     """One request's outputs and time in the queue. The rest is of the whole run that served it."""
 
     outputs: Tensors
     ipu_cycles: int
     ipu_seconds: float
     batch_size: int
-    times: Times
 
 
 class Scheduler:
@@ -296,9 +297,10 @@ class Scheduler:
         if not requests:  # recalled
             return
         groups = cast(Infer, job.task).groups
-        for size, stop, ruling in zip(groups, accumulate(groups), answer.rulings, strict=False):
-            if size > 1:
-                model.learn(requests[stop - 1].kind, ruling)
+        if groups:
+            for size, stop, ruling in zip(groups, accumulate(groups), answer.rulings, strict=False):
+                if size > 1:
+                    model.learn(requests[stop - 1].kind, ruling)
         latest = None
         for outcome in answer.outcomes:
             if isinstance(outcome, Execution):
@@ -337,11 +339,13 @@ def _reply(job: Job, run: Execution, requests: list[Request], now_ns: int) -> No
     stats.batch_stats[samples].add(run)
     compile_seconds = run.compile_ns / 1e9
     run_seconds = (run.merge_ns + run.run_ns + run.split_ns) / 1e9
-    for outputs, request in zip(run.outputs, requests, strict=True):
+    for at, request in enumerate(requests):
         if not request.future.done():
             queue_ns = job.started_ns - request.arrived_ns
-            times = Times(queue_ns / 1e9, compile_seconds, run_seconds)
-            request.future.set_result(Reply(outputs, run.cycles, run.seconds, samples, times))
+            times = queue_ns / 1e9, compile_seconds, run_seconds
+            request.future.set_result(
+                Reply(*times, run.outputs[at], run.cycles, run.seconds, samples)
+            )
             stats.inference_count += request.samples
             if request.errand:
                 continue

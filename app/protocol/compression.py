@@ -28,4 +28,4 @@ def compressed(content: Content, coding: str) -> Content:
     if content.size > MAX_COMPRESSED_REPLY:
         return content
     body = zlib.compress(b"".join(content.parts), level=1, wbits=WINDOW_BITS[coding])
-    return Content([body], [*content.headers, (b"content-encoding", coding.encode())])
+    return Content([body], (*content.headers, (b"content-encoding", coding.encode())))

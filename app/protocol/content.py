@@ -1,6 +1,6 @@
 """A reply's body, in parts, so that a large tensor need not be copied to be sent."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from app.pool.sealed import SEALED_BYTES
 from app.settings import Settings
@@ -8,12 +8,15 @@ from engine.errors import LimitExceeded
 
 SMALL_REPLY_BYTES = SEALED_BYTES  # so a sealed array is never small
 JSON_NUMBER_BYTES = 16  # about
-JSON_HEADERS = [(b"content-type", b"application/json")]
+HeaderPairs = tuple[tuple[bytes, bytes], ...]
+
+JSON_HEADERS: HeaderPairs = ((b"content-type", b"application/json"),)
 
 
-class Content(NamedTuple):
+@dataclass(slots=True)
+class Content:
     parts: list[bytes | memoryview]
-    headers: list[tuple[bytes, bytes]]
+    headers: HeaderPairs
 
     @property
     def size(self) -> int:

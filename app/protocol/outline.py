@@ -1,6 +1,8 @@
 """An inference request's outline: all that its JSON says but the id and the elements of tensors."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 from typing import Any, NamedTuple
 
@@ -32,11 +34,17 @@ class Wanted(NamedTuple):
     classes: int = 0
 
 
-class Outline(NamedTuple):
+@dataclass(frozen=True)
+class Outline:
     inputs: list[Given]
     outputs: Mapping[str, Wanted]
     priority: int = 0
     timeout_seconds: float | None = None
+
+    @cached_property
+    def output_names(self) -> tuple[str, ...]:
+        """One object for all its requests, so that a job's message holds it once."""
+        return tuple(self.outputs)
 
 
 def read_outline(document: dict[str, Any], model: Interface, settings: Settings) -> Outline:

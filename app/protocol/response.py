@@ -16,6 +16,7 @@ from app.protocol.tensors import to_binary, to_json
 from engine.datatypes import datatype_name
 from simulator.ir.dtypes import STRING, Array
 
+_BINARY_TYPE = (b"content-type", b"application/octet-stream")
 CLASS_BYTES = 64  # about, for a score that is ranked and perhaps described
 
 
@@ -73,16 +74,13 @@ def encode_response(
         "ipu_cycles": reply.ipu_cycles,
         "ipu_seconds": reply.ipu_seconds,
         "batch_size": reply.batch_size,
-        "queue_seconds": reply.times.queue_seconds,
-        "compile_seconds": reply.times.compile_seconds,
-        "run_seconds": reply.times.run_seconds,
+        "queue_seconds": reply.queue_seconds,
+        "compile_seconds": reply.compile_seconds,
+        "run_seconds": reply.run_seconds,
     }
     document["outputs"] = outputs
     text = orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY)
-    if blobs:
-        headers = [(b"content-type", b"application/octet-stream"), (LENGTH_KEY, b"%d" % len(text))]
-    else:
-        headers = JSON_HEADERS
+    headers = (_BINARY_TYPE, (LENGTH_KEY, b"%d" % len(text))) if blobs else JSON_HEADERS
     content = Content([text, *blobs], headers)
     return compressed(content, coding) if coding else content
 

@@ -44,8 +44,8 @@ def from_json(spec: TensorSpec, data: Any, count: int) -> Array:
         )
     try:
         if dtype.kind == "V":
-            return _STRICT.copy().run(lambda: np.array(values, np.float32).astype(dtype))
-        return _STRICT.copy().run(np.array, values, dtype)
+            return _STRICT.run(lambda: np.array(values, np.float32).astype(dtype))
+        return _STRICT.run(np.array, values, dtype)
     except (OverflowError, FloatingPointError):
         bounds = (
             np.iinfo(dtype)
@@ -145,17 +145,17 @@ def to_binary(array: Array) -> bytes | memoryview:
 
 def to_json(name: str, array: Array) -> orjson.Fragment:
     """JSON has no NaN or infinity, so they become strings that numpy and JavaScript read back."""
-    flat = array.ravel()
-    if flat.dtype.kind == "V":  # the narrow types that numpy itself lacks
-        flat = flat.astype(np.float32)
+    flat, kind = array.ravel(), array.dtype.kind
+    if kind == "V":  # the narrow types that numpy itself lacks
+        flat, kind = flat.astype(np.float32), "f"
     try:
-        plain = flat.tolist() if flat.dtype == STRING else flat
+        plain = flat.tolist() if kind == "O" else flat
         text = orjson.dumps(plain, option=orjson.OPT_SERIALIZE_NUMPY)
     except orjson.JSONEncodeError:
         raise InvalidInput(
             f"output {name!r} holds values that JSON cannot carry; ask for it with binary_data"
         ) from None
-    if flat.dtype.kind == "f" and _NULL in text:
+    if kind == "f" and _NULL in text:
         odd = flat[~np.isfinite(flat)]
         words = _WORDS[np.where(np.isnan(odd), 0, np.where(odd > 0, 1, 2))]
         text = text.replace(b"null", b"%b") % tuple(words)

@@ -3,11 +3,9 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from typing import NamedTuple
 
 from fastapi import APIRouter, Request, Response
 
-from app.http.access import Headers
 from app.http.bodies import Body
 from app.http.latency import record_latency
 from app.http.replies import respond
@@ -27,11 +25,7 @@ router = APIRouter(tags=["inference"])
 SUBMITTED = "ipuserve.submitted"  # the scope's key for a request that its connection began
 
 
-class Submitted(NamedTuple):
-    served: Served
-    call: InferenceRequest
-    future: asyncio.Future[Reply]
-    began: float
+Submitted = tuple[Served, InferenceRequest, asyncio.Future[Reply], float]  # and when it began
 
 
 @router.post(
@@ -62,7 +56,7 @@ async def answer(
             future, began = submit(app, served, call), body.arrived
         reply = await body.unless_disconnected(future)
         content = await _encode(call, reply, served.interface, body, app)
-    record_latency(served.model, call, began, reply.times, app.settings)
+    record_latency(served.model, call, began, reply, app.settings)
     return respond(content, app.bodies)
 
 
@@ -83,25 +77,19 @@ async def _decode(
 
 
 def submit(app: Services, served: Served, call: InferenceRequest) -> asyncio.Future[Reply]:
-    _, outputs, priority, timeout_seconds = call.outline
-    return app.pool.submit(served.model, call.inputs, list(outputs), priority, timeout_seconds)
-
-
-def is_small(call: InferenceRequest, reply: Reply) -> bool:
-    return expected_bytes(call, reply) < SMALL_REPLY_BYTES
-
-
-def coding_of(asked: Headers) -> str | None:
-    accepted = asked.get(b"accept-encoding")
-    return preferred_coding(accepted) if accepted else None
+    asked = call.outline
+    return app.pool.submit(
+        served.model, call.inputs, asked.output_names, asked.priority, asked.timeout_seconds
+    )
 
 
 async def _encode(
     call: InferenceRequest, reply: Reply, model: Interface, body: Body, app: Services
 ) -> Content:
-    coding = coding_of(body.headers)
-    if is_small(call, reply) or (coding is None and is_sent_as_it_is(call, reply)):
+    size = expected_bytes(call, reply)
+    coding = preferred_coding(body.headers.get(b"accept-encoding", b""))
+    if size < SMALL_REPLY_BYTES or (coding is None and is_sent_as_it_is(call, reply)):
         return encode_response(call, reply, model, coding)
     body.hold_reply(sum(array.nbytes for array in reply.outputs.values()))
     arguments = (replace(call, inputs={}), reply, model, coding)
-    return await app.bodies.coders.write(expected_bytes(call, reply), encode_response, *arguments)
+    return await app.bodies.coders.write(size, encode_response, *arguments)
