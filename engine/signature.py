@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import zip_longest
+from itertools import chain, repeat, zip_longest
 from typing import Any
 
 import numpy as np
@@ -111,6 +111,9 @@ class Signature:
                 )
         known_batches = {name: shape for name, shape in sized.items() if shape[0] != DYNAMIC}
         batch = self.batch_size({**known_batches, **shapes}) or 1
+        if implies_batch:
+            implied = {**self._batch_dims(batch), **dims}
+            sized = {name: self.inputs_by_name[name].sized(implied) for name in sized}
         completed = dict(shapes)
         for name, shape in sized.items():
             spec = self.inputs_by_name[name]
@@ -126,14 +129,33 @@ class Signature:
         return next((shape[0] for shape in batched if shape), None)
 
     def at_batch(self, shapes: Shapes, batch: int) -> Shapes:
-        """An input whose first axis differs from the batch size keeps it."""
+        """An input whose first axis differs from the batch size keeps it.
+
+        A later axis follows if it has the batch's name, as in a decoder's cache.
+        """
         old = self.batch_size(shapes)
-        return {
+        resized = {
             name: (batch, *shape[1:])
             if shape and shape[0] == old and self.inputs_by_name[name].has_batch_axis
             else shape
             for name, shape in shapes.items()
         }
+        return resized if batch == old else self.resized(resized, self._batch_dims(batch))
+
+    def resized(self, shapes: Shapes, dims: Mapping[str, int]) -> Shapes:
+        """With these sizes for the axes of these names."""
+
+        def resize(name: str, shape: Sequence[int]) -> tuple[int, ...]:
+            axes = zip(chain(self.inputs_by_name[name].dim_names, repeat("")), shape, strict=False)
+            return tuple(dims.get(dim, size) for dim, size in axes)
+
+        return {name: resize(name, shape) for name, shape in shapes.items()}
+
+    def _batch_dims(self, batch: int) -> dict[str, int]:
+        """This size, under the name that the first input with a batch axis has for it."""
+        batched = (spec for spec in self.inputs if spec.has_batch_axis and not spec.optional)
+        names = next((spec.dim_names[:1] for spec in batched), ())
+        return {name: batch for name in names if name}
 
     def check_names(self, names: Collection[str]) -> None:
         """Refuse a request that names an input the model lacks, or leaves one out."""

@@ -62,14 +62,15 @@ class Drop:
 
 @dataclass(frozen=True)
 class Inspect:
-    """Answered with a profile, advice or a graph. `device` holds what-if arguments for `Device`."""
+    """Answered with the record that `view` names. `device` holds what-if arguments for `Device`."""
 
     model: int
-    view: Literal["profile", "sweep", "advice", "graph"]
+    view: Literal["profile", "review", "advice", "graph"]
     shapes: Shapes
     device: Mapping[str, Any]
     options: CompileOptions | None
     bounds: Bounds = field(default_factory=Bounds)  # of advice
+    sweep: bool = False  # of a profile or a review
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from engine.options import CompileOptions
 from engine.signature import Shapes
 
 if TYPE_CHECKING:
-    from engine.profile import Advice, Bounds, Profile
+    from engine.profile import Advice, Bounds, Profile, Review
     from engine.profile.graph import GraphView
 
 Result = TypeVar("Result")
@@ -155,8 +155,19 @@ class Pool:
         sweep: bool = False,
     ) -> "Profile":
         """`device` and `options` are what-ifs. `sweep` adds the figures at other batch sizes."""
-        task = Inspect(model.id, "sweep" if sweep else "profile", shapes, device or {}, options)
+        task = Inspect(model.id, "profile", shapes, device or {}, options, sweep=sweep)
         return cast("Profile", await self._accept(model, self._request(task)))
+
+    async def review(
+        self,
+        model: PooledModel,
+        shapes: Shapes,
+        device: Mapping[str, Any],
+        options: CompileOptions,
+        sweep: bool,
+    ) -> "Review":
+        task = Inspect(model.id, "review", shapes, device, options, sweep=sweep)
+        return cast("Review", await self._accept(model, self._request(task)))
 
     async def advise(
         self, model: PooledModel, shapes: Shapes, device: Mapping[str, Any], bounds: "Bounds"

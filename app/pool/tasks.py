@@ -42,7 +42,7 @@ from engine.errors import (
 )
 from engine.frontend.external import Stamp
 from engine.frontend.load import load_model
-from engine.profile import advise, profile_model, sweep_batches
+from engine.profile import advise, profile_model, review, sweep_batches
 from engine.profile.graph import view_graph
 from engine.profile.refusal import explain, explaining_overflow
 from engine.runtime.compiled import CompiledModel, Overflow
@@ -203,9 +203,9 @@ class Workbench:
             return view_graph(compiled, task.shapes)
         if task.view == "advice":
             return advise(compiled, task.shapes, task.bounds)
-        if task.view == "sweep":
-            return sweep_batches(compiled, task.shapes)
-        return profile_model(compiled, task.shapes)
+        if task.view == "review":
+            return review(compiled, task.shapes, sweep=task.sweep)
+        return (sweep_batches if task.sweep else profile_model)(compiled, task.shapes)
 
     def _infer(self, task: Infer) -> Inferred:
         if self._progress.is_recalled:

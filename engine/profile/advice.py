@@ -1,14 +1,15 @@
 """Searches the ways to run a model, and keeps the few that are worth having."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from math import inf, isfinite
 from typing import NamedTuple
 
 from engine.errors import InvalidOption
-from engine.options import Partials, Precision
+from engine.profile.describe import describe
 from engine.profile.flags import profile_flags
-from engine.profile.records import Advice, Choice
+from engine.profile.records import Advice, Choice, Remedy
+from engine.profile.remedies import Changes, as_remedy
 from engine.profile.what_if import MAX_BATCH, Setup, WhatIf, largest
 from engine.runtime.compiled import CompiledModel
 from engine.signature import Shapes
@@ -18,10 +19,10 @@ from simulator.chip.target import MAX_IPUS
 
 USUAL_IPUS = 4  # unless the caller gives a number, or the model needs more
 IPU_COUNTS = (1, 2, 3, 4, 8, 16, 32, 64)
-ARITHMETIC: tuple[tuple[Precision, Partials], ...] = (  # the most exact first
-    ("model", "fp32"),
-    ("fp16", "fp32"),
-    ("fp16", "fp16"),
+HALVINGS: tuple[Changes, ...] = (  # the most exact first
+    {},
+    {"precision": "fp16"},
+    {"precision": "fp16", "partials": "fp16"},
 )
 BATCH_PRECISION = 1 / 8  # of the largest batch that will do
 AS_FAST = 0.97  # of the best rate: a smaller batch that reaches this is preferred
@@ -46,7 +47,7 @@ class _Demands(NamedTuple):
     """What a choice asks of the user. Less of each is better."""
 
     ipus: int
-    rounding: int  # a position in `ARITHMETIC`
+    rounding: int  # how many of precision and partials are halves
     risk: bool
 
 
@@ -65,12 +66,16 @@ class _Trial(NamedTuple):
     @property
     def demands(self) -> _Demands:
         options = self.setup.options
-        rounding = ARITHMETIC.index((options.precision, options.partials))
+        rounding = (options.precision, options.partials).count("fp16")
         return _Demands(self.setup.target.ipus, rounding, risk=not self.is_safe)
 
     def makes_needless(self, other: "_Trial") -> bool:
         asks_no_more = all(a <= b for a, b in zip(self.demands, other.demands, strict=True))
         return asks_no_more and other.rate <= WORTH * self.rate
+
+    def improves_on(self, other: "_Trial") -> bool:
+        saves_ipus = self.demands.ipus < other.demands.ipus and self.makes_needless(other)
+        return self.is_safe > other.is_safe or self.rate > WORTH * other.rate or saves_ipus
 
 
 def advise(
@@ -78,9 +83,10 @@ def advise(
 ) -> Advice:
     """The batch in `shapes` is only a pattern, and may be left out."""
     what_if = WhatIf(model, model.model.signature.complete(shapes, {}, implies_batch=True))
-    what_if.compile(what_if.given)  # shapes that the model cannot take are the caller's to hear of
+    as_given = describe(what_if)  # shapes that the model cannot take are the caller's to hear of
     search = _Search(what_if, bounds)
-    setups = list(search.setups())
+    exact = what_if.given.changed(precision="model", partials="fp32")
+    setups = list(search.setups(what_if.smallest_batch(exact)))
     trials: list[_Trial] = []
     for number, setup in enumerate(setups, 1):
         ipus, options = setup.target.ipus, setup.options
@@ -90,7 +96,22 @@ def advise(
         )
         trials += _best(search.over_batches(setup))
     chosen = sorted(_worth_having(trials), key=lambda trial: (not trial.is_safe, -trial.rate))
-    return Advice([_choice(what_if, trial) for trial in chosen])
+    return Advice([_choice(what_if, trial) for trial in chosen], as_given.times_whole_run)
+
+
+def suggest(what_if: WhatIf) -> list[Remedy]:
+    """The safe choices that improve on the given setup, at its own batch.
+
+    Each other batch takes a compile, so this search is far quicker than the whole.
+    """
+    given = _Trial(what_if.given, what_if.simulate(what_if.given))
+    ipus = given.demands.ipus
+    search = _Search(
+        what_if, Bounds(max_ipus=ipus if given.is_safe and ipus > USUAL_IPUS else None)
+    )
+    safe = [t for setup in search.setups(given.setup) for t in search.trials(setup) if t.is_safe]
+    better = (trial for trial in _worth_having(safe, ipus) if trial.improves_on(given))
+    return [as_remedy(what_if, _changes(given.setup, trial.setup)) for trial in better]
 
 
 class _Search:
@@ -99,33 +120,28 @@ class _Search:
         self._max_ipus = bounds.max_ipus
         self._max_latency = bounds.max_latency or inf
 
-    def setups(self) -> Iterator[Setup]:
-        """Each kind of arithmetic on each number of IPUs, at the smallest batch."""
-        given = self._what_if.given
-        for precision, partials in ARITHMETIC:
-            setup = given.changed(
-                batch=None if given.batch is None else 1,
-                precision=precision,
-                partials=partials,
-                available_memory_proportion=DEFAULT_PROPORTION,
-            )
-            if given.batch and not self._what_if.attempt(setup):
-                setup = setup.changed(batch=given.batch)  # the model takes only some sizes
+    def setups(self, start: Setup) -> Iterator[Setup]:
+        """Its own arithmetic and each that rounds more, on each number of IPUs."""
+        usual = start.changed(available_memory_proportion=DEFAULT_PROPORTION)
+        for setup in dict.fromkeys(usual.changed(**halving) for halving in HALVINGS):
             yield from (setup.changed(ipus=ipus) for ipus in self._ipu_counts(setup))
 
     def over_batches(self, first: Setup) -> list[_Trial]:
         """Multiples of the first batch, up to about the last that will do."""
         if first.batch is None:
-            return self._trials(first)
+            return self.trials(first)
         trials: list[_Trial] = []
 
         def will_do(multiple: int) -> bool:
-            found = self._trials(first.changed(batch=multiple * first.samples))
+            found = self.trials(first.changed(batch=multiple * first.samples))
             trials.extend(found)
             return bool(found)
 
         largest(will_do, max(1, MAX_BATCH // first.batch), within=BATCH_PRECISION)
         return trials
+
+    def trials(self, setup: Setup) -> list[_Trial]:
+        return [t for t in self._fitting(setup) if t.simulation.seconds <= self._max_latency]
 
     def _ipu_counts(self, setup: Setup) -> list[int]:
         def are_too_few(ipus: int) -> bool:
@@ -136,9 +152,6 @@ class _Search:
         most = self._max_ipus or USUAL_IPUS
         counts = {count for count in IPU_COUNTS if count <= most} | {most, min(fewest, limit)}
         return sorted(counts)
-
-    def _trials(self, setup: Setup) -> list[_Trial]:
-        return [t for t in self._fitting(setup) if t.simulation.seconds <= self._max_latency]
 
     def _fitting(self, setup: Setup) -> list[_Trial]:
         """At the usual memory proportion, and at a safe one if that is not."""
@@ -159,18 +172,23 @@ def _best(trials: Sequence[_Trial]) -> Iterator[_Trial]:
             yield min((t for t in alike if t.rate >= enough), key=lambda t: t.setup.samples)
 
 
-def _worth_having(trials: Sequence[_Trial]) -> list[_Trial]:
-    """Of those that earn what they ask, each arithmetic on the fewest IPUs and on the most."""
+def _worth_having(trials: Sequence[_Trial], own_ipus: int | None = None) -> list[_Trial]:
+    """Of those that earn what they ask: each arithmetic on the fewest IPUs, the most, one's own."""
     earning: list[_Trial] = []
     for trial in sorted(trials, key=lambda trial: trial.demands):
         if not any(cheaper.makes_needless(trial) for cheaper in earning):
             earning.append(trial)
 
-    def is_at_an_end(trial: _Trial) -> bool:
+    def is_kept(trial: _Trial) -> bool:
         alike = [t for t in earning if t.demands._replace(ipus=trial.demands.ipus) == trial.demands]
-        return trial is alike[0] or trial is alike[-1]
+        return trial is alike[0] or trial is alike[-1] or trial.demands.ipus == own_ipus
 
-    return list(filter(is_at_an_end, earning))
+    return list(filter(is_kept, earning))
+
+
+def _changes(old: Setup, new: Setup) -> Changes:
+    before, after = (asdict(each.options) | {"ipus": each.target.ipus} for each in (old, new))
+    return {name: value for name, value in after.items() if value != before[name]}
 
 
 def _choice(what_if: WhatIf, trial: _Trial) -> Choice:

@@ -9,6 +9,8 @@ from simulator.chip.pricing import assumptions
 from simulator.chip.simulation import Simulation, simulate
 from simulator.chip.stages import ipus_asked_for
 from simulator.chip.timing import host_seconds
+from simulator.ir.program import Node
+from simulator.ir.work import HostWork
 
 LARGEST_TENSORS = 8
 
@@ -27,6 +29,7 @@ def describe(what_if: WhatIf) -> records.Profile:
         tiles_per_ipu=target.tiles_per_ipu,
         clock_hz=target.clock_hz,
         shapes={value.name: list(value.shape) for value in traced.inputs},
+        batch=setup.batch,
         options=options,
         verdict=simulation.verdict,
         fits=simulation.fits,
@@ -61,6 +64,7 @@ def describe_steps(simulation: Simulation) -> list[records.Step]:
             operators=[origin.operator for origin in node.origins],
             ipu=home,
             recompute=node.mark == "recomputed",
+            on_host=_uses_host(node),
             cycles=step.cost.cycles,
             sync_cycles=step.cost.sync,
             exchange_cycles=step.cost.exchange,
@@ -70,6 +74,12 @@ def describe_steps(simulation: Simulation) -> list[records.Step]:
         )
         for node, home, step in steps
     ]
+
+
+def _uses_host(node: Node) -> bool:
+    inner = (inner for body in node.primitive.bodies for inner in body.nodes)
+    is_hosted = any(isinstance(work, HostWork) for work in node.primitive.work(node))
+    return is_hosted or any(map(_uses_host, inner))
 
 
 def _stages(simulation: Simulation) -> list[records.Stage]:
@@ -104,6 +114,9 @@ def _assumptions(simulation: Simulation, *, has_cache: bool, complete: bool) -> 
         found.append(f"The model places its nodes on {asked} IPUs. With fewer, that is ignored.")
     if has_cache:
         found.append("The decoder's cache is assumed to stay on the chip between runs.")
+    if hosted := [step.name for step in describe_steps(simulation) if step.on_host]:
+        more = f" and {len(hosted) - 1} more" if hosted[1:] else ""
+        found.append(f"The host does the work of {hosted[0]!r}{more}. Only the transfer is timed.")
     if not complete:
         found.append("A shape depends on data: the steps that need it are left out.")
     return found

@@ -1,5 +1,6 @@
 """A profile as plain data. `dataclasses.asdict` of it is the JSON that the server gives."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from engine.options import CompileOptions, Partials, Precision
@@ -19,6 +20,7 @@ class Step:
     operators: list[str]  # and their operators
     ipu: int
     recompute: bool  # it repeats a computation
+    on_host: bool  # it leaves work to the host, of which only the transfer is priced
     cycles: int  # the sum of the next three
     sync_cycles: int
     exchange_cycles: int
@@ -91,6 +93,7 @@ class Remedy:
     verdict: Verdict
     peak_tile_bytes: int
     seconds: float
+    samples_per_second: float
 
 
 @dataclass(frozen=True)
@@ -107,7 +110,7 @@ class SweepPoint:
 @dataclass(frozen=True)
 class Sweep:
     points: list[SweepPoint]  # by rising batch
-    largest_batch: int  # that does not overflow; 0 if all do
+    largest_batch: int  # of those tried, that does not overflow; 0 if all do
     largest_safe_batch: int  # whose verdict is `fits`
     limited_by_memory: bool  # false if the search ended before it met a batch that overflows
 
@@ -121,6 +124,7 @@ class Profile:
     tiles_per_ipu: int
     clock_hz: float
     shapes: dict[str, list[int]]
+    batch: int | None  # None if the model has no batch axis
     options: CompileOptions
     verdict: Verdict
     fits: bool  # true unless it overflows
@@ -141,6 +145,26 @@ class Profile:
     sweep: Sweep | None = None
     note: str = NOTE
 
+    @property
+    def uses_host(self) -> bool:
+        return any(step.on_host for step in self.steps)
+
+    @property
+    def times_whole_run(self) -> bool:
+        return self.complete and not self.uses_host
+
+    @property
+    def has_speed(self) -> bool:
+        return self.times_whole_run and self.batch != 0
+
+
+@dataclass(frozen=True)
+class Review:
+    """What a report shows."""
+
+    profile: Profile
+    suggestions: Sequence[Remedy] = ()  # safe, and worth having; the least demanding first
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -158,4 +182,5 @@ class Choice:
 @dataclass(frozen=True)
 class Advice:
     choices: list[Choice]  # the safe ones, and then those at risk; of each, the fastest first
+    times_whole_run: bool  # false if the host does some of it, or a shape depends on data
     note: str = NOTE

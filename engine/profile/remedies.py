@@ -16,7 +16,23 @@ def find_remedies(what_if: WhatIf) -> list[Remedy]:
     found = list(finder.alternatives())
     if not any(found):
         found = [finder.more_ipus(precision="fp16")]
-    return [finder.remedy(changes) for changes in found if changes]
+    return [as_remedy(what_if, changes) for changes in found if changes]
+
+
+def as_remedy(what_if: WhatIf, changes: Changes) -> Remedy:
+    """It is spelled as in a query, but for the batch, which is no option."""
+    setup = what_if.given.changed(**changes)
+    found = what_if.simulate(setup)
+    first, *rest = (
+        f"batch {n}" if name == "batch" else f"{name}={n}" for name, n in changes.items()
+    )
+    return Remedy(
+        change=f"{first} with {', '.join(rest)}" if rest else first,
+        verdict=found.verdict,
+        peak_tile_bytes=found.fullness.planned,
+        seconds=found.seconds,
+        samples_per_second=found.samples_per_second(setup.samples),
+    )
 
 
 class _Finder:
@@ -43,12 +59,6 @@ class _Finder:
     def more_ipus(self, **changes: Any) -> Changes | None:
         alone = self._fewest_ipus(self._alone, **changes)
         return alone or self._fewest_ipus(self._with_help, **changes)
-
-    def remedy(self, changes: Changes) -> Remedy:
-        """It is spelled as in a query, but for the batch, which is no option."""
-        found = self._what_if.simulate(self._given.changed(**changes))
-        words = (f"batch {n}" if name == "batch" else f"{name}={n}" for name, n in changes.items())
-        return Remedy(" with ".join(words), found.verdict, found.fullness.planned, found.seconds)
 
     def _fewest_ipus(self, enough: Callable[..., Changes | None], **changes: Any) -> Changes | None:
         now = self._given.target.ipus

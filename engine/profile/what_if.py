@@ -83,6 +83,11 @@ class WhatIf:
         except Refusal:
             return None
 
+    def smallest_batch(self, setup: Setup) -> Setup:
+        """At batch 1, or at the given batch if the model takes only some sizes."""
+        at_one = setup.changed(batch=1)
+        return at_one if setup.batch == 0 or (setup.batch and self.attempt(at_one)) else setup
+
     def safe_proportion(self, setup: Setup) -> float | None:
         """A memory proportion at which the verdict is `fits`.
 

@@ -1,7 +1,8 @@
 import pytest
 
 from engine.errors import InvalidInput, InvalidOption
-from engine.profile import Bounds, advise, profile_model
+from engine.profile import Bounds, advise, profile_model, review, sweep_batches
+from engine.runtime.compiled import CompiledModel
 from tests.support.profiles import WIDTH, compiled, perceptron
 
 
@@ -45,3 +46,50 @@ def test_bad_bounds_and_shapes_are_refused():
             choices(**bounds)
     with pytest.raises(InvalidInput, match="expects shape"):
         choices(shapes={"h0": (1, 3)})
+
+
+def suggested(batch=64, layers=8, **chosen):
+    model = compiled(perceptron(layers=layers), **{"tiles": 16, **chosen})
+    return review(model, {"h0": (batch, WIDTH)})
+
+
+def test_a_suggestion_is_faster_and_a_profile_with_its_change_repeats_it():
+    found = suggested()
+    by_change = {each.change: each for each in found.suggestions}
+    assert next(iter(by_change)) == "precision=fp16"
+    for change, chosen in [("precision=fp16", {"precision": "fp16"}), ("ipus=4", {"ipus": 4})]:
+        profile = suggested(**chosen).profile
+        assert profile.verdict == by_change[change].verdict == "fits"
+        assert by_change[change].samples_per_second == profile.samples_per_second
+        assert profile.samples_per_second > 1.1 * found.profile.samples_per_second
+
+
+def test_suggestions_trace_no_other_batch(monkeypatch):
+    traced, trace = [], CompiledModel.trace
+    monkeypatch.setattr(
+        CompiledModel, "trace", lambda *call: traced.append(call[1]) or trace(*call)
+    )
+    assert suggested().suggestions
+    assert [shapes["h0"] for shapes in traced] == [(64, WIDTH)] * 2  # as it is, and in halves
+
+
+def test_the_best_choice_gets_no_suggestion_and_idle_ipus_are_given_back():
+    fastest = {"precision": "fp16", "partials": "fp16", "ipus": 4}
+    assert not suggested(**fastest).suggestions
+    small = suggested(layers=1, **fastest)
+    [fewer] = small.suggestions
+    assert fewer.change == "ipus=2"
+    assert fewer.samples_per_second > 0.9 * small.profile.samples_per_second
+
+
+def test_fp32_is_not_suggested_away_for_the_same_precision():
+    assert suggested(precision="fp32").suggestions == suggested().suggestions
+
+
+def test_a_risk_gets_safe_suggestions_that_keep_the_halves_already_chosen():
+    chosen = {"tiles": 8, "layers": 3, "precision": "fp16"}
+    model = compiled(perceptron(), tiles=8, precision="fp16")
+    found = suggested(sweep_batches(model, {}).sweep.largest_safe_batch + 1, **chosen)
+    assert found.profile.verdict != "fits"
+    assert {each.verdict for each in found.suggestions} == {"fits"}
+    assert not any("precision" in each.change for each in found.suggestions)
