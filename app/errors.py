@@ -85,10 +85,16 @@ _CODES: dict[type[Exception], str] = {
 
 
 def error_response(error: Exception, path: str) -> Response:
+    status, message, headers = explain_fault(error)
+    body = openai_error(error) if TEXT_PATH.match(path) else {"error": message}
+    return Response(orjson.dumps(body), status, headers, "application/json")
+
+
+def explain_fault(error: Exception) -> tuple[int, str, Mapping[str, str] | None]:
+    """The status, the message and the headers of its answer."""
     status, message = _explain(error)
     headers = error.headers if isinstance(error, HTTPException) else _HEADERS.get(status)
-    body = openai_error(error) if TEXT_PATH.match(path) else {"error": _printable(message)}
-    return Response(orjson.dumps(body), status, headers, "application/json")
+    return status, _printable(message), headers
 
 
 def openai_error(error: Exception) -> dict[str, Any]:

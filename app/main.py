@@ -12,9 +12,9 @@ from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 
 from app import VERSION
-from app.errors import error_response
 from app.http.access import Access
 from app.http.bodies import Bodies
+from app.http.faults import fault_response
 from app.http.gate import Gate, route_path
 from app.http.routes import (
     console,
@@ -107,4 +107,4 @@ def create_app(settings: Settings) -> FastAPI:
 
 
 async def _answer_fault(request: Request, error: Exception) -> Response:
-    return error_response(error, route_path(request.scope))
+    return fault_response(error, request.scope, route_path(request.scope))

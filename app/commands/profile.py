@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Exit, Option
 
@@ -19,12 +19,14 @@ from app.commands.model_file import (
     given_shapes,
     open_model,
 )
-from app.pages.findings import verdict
+from app.pages.answers import headline
 from app.pages.report import render_report
-from app.pages.terminal import print_profile
+from app.pages.terminal import print_comparison, print_review
+from app.protocol.what_if import parse_versus
 from engine.errors import InvalidOption
 from engine.options import CompileOptions, Partials, Precision
-from engine.profile import profile_model, sweep_batches
+from engine.profile import review
+from engine.runtime.compiled import CompiledModel
 from simulator import Device
 from simulator.chip.planner import DEFAULT_PROPORTION
 
@@ -47,6 +49,10 @@ def profile(
         float, Option(help="The share of a tile that a matmul or convolution may work in.")
     ] = DEFAULT_PROPORTION,
     enforce_memory: Annotated[bool, Option(help="A profile is given either way.")] = True,
+    versus: Annotated[
+        list[str] | None,
+        Option(metavar="NAME:VALUE", help="Compare with a configuration that differs in this."),
+    ] = None,
     check: Annotated[
         bool, Option("--check", help="Exit with 1 unless the verdict is fits.")
     ] = False,
@@ -60,12 +66,17 @@ def profile(
       ipuserve profile resnet50.onnx --shape pixel_values:4,3,224,224 --check
       ipuserve profile resnet50.onnx --sweep --target c600 --precision fp16
       ipuserve profile bert.onnx --dim batch:1 --dim sequence:256 --ipus 4 --html bert.html
+      ipuserve profile resnet50.onnx --dim batch:8 --versus precision:fp16 --versus dim:batch:32
     """
     with exiting_on_refusal():
         if html and html.resolve() == model.resolve():
             raise InvalidOption(
                 f"--html would overwrite the model {str(model)!r}; name another file"
             )
+        if versus and as_json:
+            raise InvalidOption("--json prints one profile; leave out --versus, and run it twice")
+        changes = parse_versus(versus) if versus else None
+        device: dict[str, Any] = {"target": target, "ipus": ipus, "tiles_per_ipu": tiles_per_ipu}
         options = CompileOptions(
             optimize=optimize,
             recompute=recompute,
@@ -74,16 +85,24 @@ def profile(
             available_memory_proportion=available_memory_proportion,
             enforce_memory=enforce_memory,
         )
-        compiled = open_model(model, Device(target, ipus, tiles_per_ipu), options)
+        compiled = open_model(model, Device(**device), options)
         shapes = given_shapes(compiled, shape, dim, implies_batch=sweep)
-        found = (sweep_batches if sweep else profile_model)(compiled, shapes)
+        reviews = [review(compiled, shapes, sweep=sweep, suggests=bool(html) or not as_json)]
+        if changes:
+            other_device = Device(**device | changes.device)
+            other = CompiledModel(compiled.model, other_device, changes.applied_to(options))
+            other_shapes = changes.reshaped(compiled.model.signature, shapes)
+            reviews.append(review(other, other_shapes, sweep=sweep))
         if html:
-            html.write_text(render_report(found, model.name), "utf-8")
+            html.write_text(render_report(reviews, model.name), "utf-8")
+    profiles = [each.profile for each in reviews]
     if as_json:
-        print(json.dumps(dataclasses.asdict(found)))
+        print(json.dumps(dataclasses.asdict(profiles[0])))
     elif html:
-        print(f"{verdict(found).headline}, by estimate. The report is in {html}")
+        print(f"{' versus '.join(map(headline, profiles))}, by estimate. The report is in {html}")
+    elif changes:
+        print_comparison(reviews, model.name)
     else:
-        print_profile(found, model.name)
-    if check and found.verdict != "fits":
+        print_review(reviews[0], model.name)
+    if check and any(each.verdict != "fits" for each in profiles):
         raise Exit(1)

@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from app.errors import TEXT_PATH, NotFound, error_response
 from app.http.access import Access, Headers
+from app.http.faults import fault_response
 from app.logs import bugs, log, request_id
 
 _CALLERS_ID = re.compile(rb"[\w.:-]{1,128}")
@@ -68,7 +69,7 @@ class Gate:
             if status:
                 raise
             # The message may quote a tensor's values, so the log gets only the kind.
-            response, fault = error_response(error, path), type(error).__name__
+            response, fault = fault_response(error, scope, path), type(error).__name__
             if response.status_code == 500:
                 bugs.report(error)
             await response(scope, receive, send_with_id)

@@ -65,7 +65,7 @@ class Chart:
 
     @property
     def ipu_spans(self) -> list[tuple[float, float]]:
-        return list(pairwise(map(self.x.percent, [*self.ipu_starts, self.x.end])))
+        return list(pairwise(map(self.x.percent, [*self.ipu_starts, self.columns[-1].stop])))
 
     @property
     def outlines(self) -> list[tuple[str, str]]:

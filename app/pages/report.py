@@ -1,39 +1,76 @@
-"""A profile as one web page, which needs no server and runs no script."""
+"""A profile, or two side by side, as one web page, which needs no server and runs no script."""
 
-from dataclasses import asdict
+from collections.abc import Sequence
 from itertools import groupby, pairwise
+from typing import NamedTuple
 
 import numpy as np
 
-from app.pages import findings
+from app.pages import answers, comparison, findings
 from app.pages.charts import MAX_COLUMNS, Axis, Chart, Column, tallest_of_each_column
 from app.pages.findings import PHASES, phase_cycles
 from app.pages.render import asset, by_hash, content_policy, templates
 from app.pages.units import BYTES, SECONDS, share
-from engine.profile import Profile
+from engine.profile import Profile, Review
 from engine.profile.records import Stage
 
 STYLE = asset("base.css", "report.css")
 HEADROOM = 1.12  # above the tallest column, or the limit
 MAX_TITLE_NAME = 120  # characters, as a name may be repeated in hundreds of titles
+LAYOUT = (  # the templates in report/, row by row
+    ["verdict"],
+    ["sweep"],
+    ["tiles", "liveness"],
+    ["timeline"],
+    ["operators"],
+    ["peak"],
+    ["stages"],
+    ["passes"],
+)
 
 
-def render_report(profile: Profile, name: str, version: str | None = None) -> str:
+class Side(NamedTuple):
+    """One configuration, as the templates need it."""
+
+    review: Review
+    letter: str  # empty where it is the only one
+    tiles: Chart
+    liveness: Chart | None
+    timeline: Chart | None
+
+
+def render_report(reviews: Sequence[Review], name: str, version: str | None = None) -> str:
+    """Of one configuration, or of two side by side, whose charts then have the same scales."""
+    profiles = [review.profile for review in reviews]
+    memory_axis = _memory_axis(profiles)
+    time_axis = Axis.measuring("Time", max(each.seconds for each in profiles), SECONDS)
+    is_alone = len(reviews) == 1
+    sides = [
+        Side(
+            review,
+            letter="" if is_alone else letter,
+            tiles=_tile_chart(profile, memory_axis),
+            liveness=_liveness_chart(profile, memory_axis) if profile.steps else None,
+            timeline=_timeline(profile, time_axis) if profile.cycles else None,
+        )
+        for review, profile, letter in zip(reviews, profiles, "AB", strict=False)
+    ]
+    subject = f"{name} version {version}" if version else name
     return templates.get_template("report.html").render(
         policy=content_policy(style=by_hash(STYLE)),
         style=STYLE,
+        title=f"{subject}: {' versus '.join(map(findings.caption, profiles))}",
         name=name,
         version=version,
-        profile=profile,
+        sides=sides,
+        layout=LAYOUT if is_alone else [[part] for row in LAYOUT for part in row],
+        answers=answers,
+        comparison=comparison,
         findings=findings,
-        breakdown=asdict(profile.memory.breakdown),
-        tile_chart=_tile_chart(profile),
-        liveness_chart=_liveness_chart(profile) if profile.steps else None,
-        timeline=_timeline(profile) if profile.cycles else None,
     )
 
 
-def _tile_chart(profile: Profile) -> Chart:
+def _tile_chart(profile: Profile, y: Axis) -> Chart:
     used = np.array(profile.memory.per_tile_bytes, float).ravel()  # a huge batch outgrows int64
     limit, tiles = profile.memory.tile_bytes, profile.tiles_per_ipu
     columns = []
@@ -44,10 +81,10 @@ def _tile_chart(profile: Profile) -> Chart:
         columns.append(Column(start, stop, _split(needed, limit), title))
     x = Axis("Tile", len(used), is_count=True)
     starts = [ipu * tiles for ipu in range(profile.ipus)]
-    return Chart(x, _memory_axis(profile), ("used", "over"), columns, limit, starts)
+    return Chart(x, y, ("used", "over"), columns, limit, starts)
 
 
-def _liveness_chart(profile: Profile) -> Chart:
+def _liveness_chart(profile: Profile, y: Axis) -> Chart:
     live = np.array([step.live_tile_bytes for step in profile.steps], float)
     limit = profile.memory.tile_bytes
     columns = []
@@ -61,10 +98,10 @@ def _liveness_chart(profile: Profile) -> Chart:
     x = Axis("Step", len(live), is_count=True)
     starts = [stage.first_step for stage in _stages_in_turn(profile)]
     layers = ("resident", "working", "over")
-    return Chart(x, _memory_axis(profile), layers, columns, limit, starts)
+    return Chart(x, y, layers, columns, limit, starts)
 
 
-def _timeline(profile: Profile) -> Chart:
+def _timeline(profile: Profile, x: Axis) -> Chart:
     """Equal slices of the run, each shared among the phases. A step syncs, exchanges, computes."""
     phases = np.array([phase_cycles(step) for step in profile.steps], float)
     ends = np.cumsum(phases.sum(axis=1))
@@ -80,7 +117,6 @@ def _timeline(profile: Profile) -> Chart:
         )
         title = f"{_step_title(profile, middle)}\nAt {SECONDS(start / profile.clock_hz)}: {parts}"
         columns.append(Column(start / profile.clock_hz, stop / profile.clock_hz, percents, title))
-    x = Axis.measuring("Time", profile.seconds, SECONDS)
     elapsed = np.cumsum([0.0] + [stage.cycles for stage in _stages_in_turn(profile)])
     starts = (elapsed[:-1] / profile.clock_hz).tolist()
     return Chart(x, Axis("Share of the time (%)", 100), PHASES, columns, ipu_starts=starts)
@@ -92,8 +128,8 @@ def _stages_in_turn(profile: Profile) -> list[Stage]:
     return profile.stages[: len(turns)] if turns == list(range(len(turns))) else []
 
 
-def _memory_axis(profile: Profile) -> Axis:
-    tallest = max(profile.memory.tile_bytes, profile.memory.peak_tile_bytes)
+def _memory_axis(profiles: Sequence[Profile]) -> Axis:
+    tallest = max(max(each.memory.tile_bytes, each.memory.peak_tile_bytes) for each in profiles)
     return Axis.measuring("Memory", HEADROOM * tallest, BYTES)
 
 

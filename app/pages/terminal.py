@@ -9,20 +9,39 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from app.pages import findings
+from app.pages import answers, comparison, findings
 from app.pages.units import BYTES, SECONDS, figure, share
-from engine.profile.records import Advice, Profile, Sweep
+from engine.profile.records import Advice, Choice, Profile, Remedy, Review, SweepPoint
 
 COLOURS = {"good": "green", "warn": "yellow", "bad": "red"}
 TENSORS_LISTED = 5
+SPEED = (">Latency", ">Samples/s")
 
 
-def print_profile(profile: Profile, name: str) -> None:
+def print_review(review: Review, name: str) -> None:
+    _print(*_parts(review, name), _text(review.profile.note, "dim"))
+
+
+def print_comparison(reviews: Sequence[Review], name: str) -> None:
+    first, second = profiles = [review.profile for review in reviews]
+    verdicts = comparison.Row("Verdict", *(answers.WORDS[each.verdict] for each in profiles))
+    rows = [*comparison.differences(first, second), verdicts, *comparison.figures(first, second)]
+    parts: list[RenderableType] = [
+        _subject(first, name),
+        _text(comparison.outcome(first, second), "bold"),
+        _table(["", ">A", ">B", ">B over A"], rows),
+    ]
+    for letter, review in zip("AB", reviews, strict=True):
+        parts += [Text.assemble(f"{letter}: ", _answers(review)), *_sweep(review.profile)]
+    _print(*parts, _text(first.note, "dim"))
+
+
+def _print(first: RenderableType, *parts: RenderableType) -> None:
     console = Console()
-    for part in _parts(profile, name):
-        console.print(part)
+    console.print(first)
+    for part in parts:
         console.print()
-    console.print(_text(profile.note, "dim"))
+        console.print(part)
 
 
 def print_advice(advice: Advice, model: Path) -> None:
@@ -35,18 +54,19 @@ def print_advice(advice: Advice, model: Path) -> None:
     rows = (
         (
             str(number),
-            findings.WORDS[choice.verdict],
+            answers.WORDS[choice.verdict],
             str(choice.ipus),
             choice.precision,
             choice.partials,
             str(choice.available_memory_proportion),
             f"{choice.batch:,}",
-            SECONDS(choice.seconds),
-            figure(choice.samples_per_second),
+            *_speed(choice, advice.times_whole_run),
         )
         for number, choice in numbered
     )
-    console.print(_table([*headings, ">One run", ">Samples/s"], rows, gap=0))
+    console.print(_table([*headings, *(SPEED if advice.times_whole_run else ())], rows, gap=0))
+    if not advice.times_whole_run:
+        console.print(_text(f"{answers.NO_SPEED} The choices are ranked by that part."))
     console.print()
     for number, choice in numbered:
         command = f"{number}  ipuserve profile {shlex.quote(str(model))} {choice.flags}"
@@ -55,38 +75,56 @@ def print_advice(advice: Advice, model: Path) -> None:
     console.print(_text(advice.note, "dim"))
 
 
-def _parts(profile: Profile, name: str) -> Iterator[RenderableType]:
-    verdict = findings.verdict(profile)
-    yield _lines(
-        _text(name, "bold"),
-        _text("  ".join(f"{input} {shape}" for input, shape in profile.shapes.items())),
-        _text(" ".join(findings.settings(profile)), "dim"),
-    )
-    yield _lines(
-        _text(verdict.headline, f"bold {COLOURS[verdict.tone]}"),
-        _text(verdict.detail),
-        *map(_text, filter(None, dict.fromkeys([verdict.advice, *profile.assumptions]))),
-    )
-    if not profile.fits:
-        yield _remedies(profile)
+def _parts(review: Review, name: str) -> Iterator[RenderableType]:
+    profile = review.profile
+    yield _subject(profile, name)
+    yield _answers(review)
     yield _table(["Estimates", ">", ""], findings.headlines(profile))
+    if changes := answers.changes_tried(review):
+        labelled = [(remedy.change, remedy) for remedy in changes]
+        yield _outcomes("Checked to fit, each on its own", labelled, with_speed=profile.has_speed)
     if profile.cycles:
         yield from _time(profile)
     if tensors := profile.memory.largest_tensors[:TENSORS_LISTED]:
         rows = ((t.name, f"{t.datatype} {t.shape}", BYTES(t.bytes)) for t in tensors)
         yield _table(["Largest tensors at the peak", "Type", ">Size"], rows)
-    if profile.sweep:
-        yield from _sweep(profile.sweep)
+    yield from _sweep(profile)
 
 
-def _remedies(profile: Profile) -> RenderableType:
-    if not profile.remedies:
-        return _text("No remedy that was checked makes it fit.")
-    rows = (
-        (r.change, findings.WORDS[r.verdict], BYTES(r.peak_tile_bytes), SECONDS(r.seconds))
-        for r in profile.remedies
+def _subject(profile: Profile, name: str) -> Text:
+    return _lines(
+        _text(name, "bold"),
+        _text("  ".join(f"{input} {shape}" for input, shape in profile.shapes.items())),
+        _text(" ".join(map("=".join, findings.settings(profile).items())), "dim"),
     )
-    return _table(["Checked to fit, each on its own", "Verdict", ">Fullest tile", ">One run"], rows)
+
+
+def _answers(review: Review) -> Text:
+    profile = review.profile
+    asked = {"How far to trust it": answers.trust(profile), "What to do": answers.action(review)}
+    return _lines(
+        _text(answers.headline(profile), f"bold {COLOURS[answers.tone(profile)]}"),
+        _text(answers.fullest_tile(profile)),
+        *map(_text, dict.fromkeys(profile.assumptions)),
+        *(
+            Text.assemble((f"{q}: ", "bold"), _text(" ".join(answer)))
+            for q, answer in asked.items()
+        ),
+    )
+
+
+def _outcomes(
+    heading: str, labelled: Iterable[tuple[str, Remedy | SweepPoint]], *, with_speed: bool
+) -> Table:
+    rows = (
+        [label, answers.WORDS[o.verdict], BYTES(o.peak_tile_bytes), *_speed(o, with_speed)]
+        for label, o in labelled
+    )
+    return _table([heading, "Verdict", ">Fullest tile", *(SPEED if with_speed else ())], rows)
+
+
+def _speed(outcome: Remedy | SweepPoint | Choice, is_known: bool) -> list[str]:
+    return [SECONDS(outcome.seconds), figure(outcome.samples_per_second)] if is_known else []
 
 
 def _time(profile: Profile) -> Iterator[Table]:
@@ -96,23 +134,20 @@ def _time(profile: Profile) -> Iterator[Table]:
     phases = zip(findings.PHASES, findings.phase_cycles(*profile.steps), strict=True)
     yield _table(["Phase", ">Time", ">Share"], ((name, *cost(cycles)) for name, cycles in phases))
     steps = findings.costliest_steps(profile)
-    rows = ((step.name, step.op, *cost(step.cycles)) for step in steps)
+    rows = ((s.name, "transfer to the host" if s.on_host else s.op, *cost(s.cycles)) for s in steps)
     yield _table(["Costliest ONNX nodes", "Primitive", ">Time", ">Share"], rows)
 
 
-def _sweep(sweep: Sweep) -> Iterator[RenderableType]:
-    rows = (
-        (
-            f"{point.batch:,}",
-            findings.WORDS[point.verdict],
-            BYTES(point.peak_tile_bytes),
-            SECONDS(point.seconds),
-            figure(point.samples_per_second),
+def _sweep(profile: Profile) -> Iterator[RenderableType]:
+    if sweep := profile.sweep:
+        labelled = [(f"{point.batch:,}", point) for point in sweep.points]
+        yield _outcomes(">Batch", labelled, with_speed=profile.times_whole_run)
+        summary = answers.sweep_summary(sweep, with_speed=profile.times_whole_run)
+        yield _lines(
+            _text(answers.sweep_scope(sweep, complete=profile.complete)),
+            *(_text(sentence, "bold") for sentence in summary),
+            _text(answers.UNTRIED),
         )
-        for point in sweep.points
-    )
-    yield _table([">Batch", "Verdict", ">Fullest tile", ">One run", ">Samples a second"], rows)
-    yield _text(findings.sweep_summary(sweep), "bold")
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[str]], gap: int = 1) -> Table:

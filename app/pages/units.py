@@ -32,5 +32,17 @@ def share(part: float, whole: float) -> str:
     return "<0.1%" if 0 < part < whole / 1000 else f"{part / whole:,.1%}"
 
 
+def portion(part: float, whole: float, noun: str) -> str:
+    """As in 45.0% of a tile, or 12 times a tile."""
+    return (
+        f"{times(part, whole)} {noun}" if part >= 10 * whole else f"{share(part, whole)} of {noun}"
+    )
+
+
+def times(value: float, base: float) -> str:
+    ratio = value / base
+    return f"{ratio:.2f} times" if 0.1 <= ratio < 10 else f"{figure(ratio)} times"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

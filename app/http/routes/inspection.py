@@ -1,47 +1,25 @@
 """A model's graph, profile and advice, for any shapes, device and options. Nothing is run."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Query
 from fastapi.responses import HTMLResponse
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from app.http.routes.dependencies import App, ServedVersion
 from app.pages.report import render_report
 from app.pool import Pool
-from app.protocol.schemas import OptionChanges
-from app.protocol.shapes import parse_dims, parse_shapes
+from app.protocol.what_if import Configuration, Subject, parse_versus
 from app.repository.served import Served
 from engine.options import CompileOptions
-from engine.profile import Advice, Bounds, Profile
+from engine.profile import Advice, Bounds, Profile, Review
 from engine.profile.advice import USUAL_IPUS
 from engine.profile.graph import GraphView
 from engine.signature import Shapes
-from simulator.chip.target import TARGETS
 
 router = APIRouter(tags=["compiler"])
-
-
-class Subject(BaseModel):
-    """The sizes of the inputs, and the chip."""
-
-    model_config = ConfigDict(extra="forbid")
-
-    shape: list[str] = Field([], description="`NAME:1,128`, once for each dynamic input.")
-    dim: list[str] = Field([], description="`NAME:8`, once for each named dimension.")
-    target: str | None = Field(None, description=", ".join(TARGETS))
-    tiles_per_ipu: int | None = None
-
-    @property
-    def device(self) -> dict[str, Any]:
-        """Only what the query changes."""
-        return self.model_dump(include={"target", "ipus", "tiles_per_ipu"}, exclude_none=True)
-
-    def shapes(self, served: Served, *, implies_batch: bool) -> Shapes:
-        given, dims = parse_shapes(self.shape), parse_dims(self.dim)
-        return served.model.signature.complete(given, dims, implies_batch=implies_batch)
 
 
 class AdviceQuery(Subject):
@@ -49,9 +27,14 @@ class AdviceQuery(Subject):
     max_latency: float | None = Field(None, description="Seconds of one run on the chip.")
 
 
-class WhatIf(Subject, OptionChanges):
-    ipus: int | None = None
+class WhatIf(Configuration):
     sweep: bool = Field(False, description="Add the figures at other batch sizes to a profile.")
+
+
+class ReportQuery(WhatIf):
+    versus: list[str] = Field(
+        [], description="`precision:fp16`, once for each field in which a second one differs."
+    )
 
 
 @dataclass(frozen=True)
@@ -70,12 +53,24 @@ class Inspector:
         model = self.served.model
         return await self.pool.profile(model, self.shapes, self.device, self.options, self.sweep)
 
+    async def review(self) -> Review:
+        model = self.served.model
+        return await self.pool.review(model, self.shapes, self.device, self.options, self.sweep)
+
+    def changed(self, changes: Configuration) -> "Inspector":
+        return replace(
+            self,
+            shapes=changes.reshaped(self.served.model.signature, self.shapes),
+            device=self.device | changes.device,
+            options=changes.applied_to(self.options),
+        )
+
 
 async def _inspector(
     query: Annotated[WhatIf, Query()], served: ServedVersion, app: App
 ) -> Inspector:
     options = query.applied_to(served.model.spec.options)
-    shapes = query.shapes(served, implies_batch=query.sweep)
+    shapes = query.shapes(served.model.signature, implies_batch=query.sweep)
     return Inspector(app.pool, served, shapes, query.device, options, query.sweep)
 
 
@@ -98,14 +93,19 @@ async def profile(inspection: Inspection) -> Profile:
 async def advice(query: Annotated[AdviceQuery, Query()], served: ServedVersion, app: App) -> Advice:
     """The few choices of IPUs, precision, memory proportion and batch that are worth having."""
     bounds = Bounds(max_ipus=query.max_ipus, max_latency=query.max_latency)
-    shapes = query.shapes(served, implies_batch=True)
+    shapes = query.shapes(served.model.signature, implies_batch=True)
     return await app.pool.advise(served.model, shapes, query.device, bounds)
 
 
 @router.get("/report", responses={200: {"content": {"text/html": {}}}})
-async def report(inspection: Inspection) -> HTMLResponse:
-    """The profile as a web page."""
-    served, figures = inspection.served, await inspection.profile()
+async def report(
+    query: Annotated[ReportQuery, Query()], served: ServedVersion, app: App
+) -> HTMLResponse:
+    """The profile and its advice as a web page, or two of them side by side."""
+    inspectors = [first := await _inspector(query, served, app)]
+    if query.versus:
+        inspectors.append(first.changed(parse_versus(query.versus)))
+    reviews = [await inspector.review() for inspector in inspectors]
     return HTMLResponse(
-        await asyncio.to_thread(render_report, figures, served.name, served.version)
+        await asyncio.to_thread(render_report, reviews, served.name, served.version)
     )

@@ -10,7 +10,7 @@ from app.cli import cli
 from engine import CompileOptions, InferenceSession
 from simulator import Device
 from tests.support.models import parse
-from tests.support.pages import AWKWARD, awkwardly_named, two_layers
+from tests.support.pages import AWKWARD, awkwardly_named, cut_short, forest, two_layers
 
 
 @pytest.fixture(autouse=True)
@@ -22,6 +22,8 @@ def models(tmp_path, monkeypatch):
     onnx.save(
         parse("(float[N, S] a, float[N, 1] b) => (float[N, S] y) { y = Add(a, b) }"), "2.onnx"
     )
+    onnx.save(forest(), "forest.onnx")
+    onnx.save(cut_short(), "short.onnx")
     (tmp_path / "notes.onnx").write_text("not a model")
 
 
@@ -86,6 +88,14 @@ def test_names_are_neither_markup_nor_terminal_codes():
         ("static.onnx --precision int8", "'model', 'fp16'"),
         ("static.onnx --html absent/report.html", "No such file or directory"),
         ("static.onnx --html ./static.onnx", "would overwrite the model"),
+        ("static.onnx --versus fp16", "as in precision:fp16"),
+        ("static.onnx --versus colour:red", "the names are"),
+        ("static.onnx --versus ipus:two", "versus ipus: Input should be a valid integer"),
+        ("static.onnx --versus ipus:2 --versus ipus:4", "gives ipus twice"),
+        ("static.onnx --versus ipus:0", "ipus is 0"),
+        ("static.onnx --versus ipus:2 --json", "leave out --versus"),
+        ("mlp.onnx --dim N:1 --versus dim:M:2", "no dimension named 'M'"),
+        ("mlp.onnx --dim N:1 --versus shape:z:2", "unknown input 'z'"),
     ],
 )
 def test_bad_input_gets_a_plain_message(arguments, message):
@@ -112,3 +122,32 @@ def test_check_passes_only_the_verdict_fits_and_a_risk_comes_with_its_way_out():
     safer = f"{small} --dim N:{safe + 1} --available-memory-proportion {way_out} --check"
     assert profile(safer).exit_code == 0
     assert f"Above {safe:,} it is at risk." in profile(f"{small} --sweep").stdout
+
+
+def test_the_tables_begin_with_the_same_answers_as_the_report():
+    printed = profile("mlp.onnx --dim N:512 --tiles-per-ipu 16 --ipus 2").stdout
+    parts = ["Fits on", "How far to trust it", "What to do", "Latency", "Pipelined throughput"]
+    assert sorted(parts, key=printed.index) == parts
+    assert re.search(r"\nprecision=fp16 +fits", printed)
+
+
+@pytest.mark.parametrize("model", ["forest.onnx", "short.onnx"])
+def test_no_table_gives_a_speed_for_a_part_of_a_run(model):
+    advice = CliRunner().invoke(cli, ["advise", model, "--max-ipus", "1"]).stdout
+    for printed in (profile(f"{model} --sweep").stdout, advice):
+        assert "No speed is given" in printed
+        assert not re.search("Latency|Samples|throughput", printed)
+
+
+def test_versus_compares_in_the_terminal_and_on_a_page(tmp_path):
+    both = "mlp.onnx --shape x:4,64 --versus dim:N:64 --versus tiles-per-ipu=16"
+    printed = profile(both).stdout
+    assert re.search(r"x +\[4, 64\] +\[64, 64\] *\ntiles_per_ipu +1472 +16", printed)
+    [outcome] = re.findall("Both fit. B has .* the latency.", printed)
+    assert profile(f"{both} --html both.html").exit_code == 0
+    assert outcome in (tmp_path / "both.html").read_text("utf-8")
+
+
+def test_check_holds_both_configurations_to_the_verdict():
+    small = "mlp.onnx --tiles-per-ipu 2 --dim N:1 --check"
+    assert [profile(f"{small} --versus dim:N:{n}").exit_code for n in (2, 9999)] == [0, 1]

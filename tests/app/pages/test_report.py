@@ -1,6 +1,5 @@
 import re
 from dataclasses import replace
-from xml.etree import ElementTree
 
 import pytest
 
@@ -8,10 +7,10 @@ from app.pages.charts import Axis
 from app.pages.report import render_report
 from app.pages.units import BYTES, SECONDS, share
 from engine import InferenceSession
-from engine.profile import sweep_batches
+from engine.profile import Review, sweep_batches
 from simulator import Device
 from tests.support.models import parse
-from tests.support.pages import AWKWARD, awkwardly_named, two_layers
+from tests.support.pages import AWKWARD, awkwardly_named, section, text, two_layers
 from tests.support.profiles import WIDTH, compiled, perceptron
 
 
@@ -19,14 +18,8 @@ def profile_of(model, shapes=None, **device):
     return InferenceSession(model, device=Device(**device)).profile(shapes)
 
 
-def section(page, name):
-    """Sections are well-formed XML, so unescaped text fails here."""
-    markup = re.search(f'<section id="{name}".*?</section>', page, re.DOTALL)[0]
-    return ElementTree.fromstring(markup.replace("\x1b", ""))
-
-
-def text(element):
-    return " ".join("".join(element.itertext()).split())
+def report_of(profile, name, version=None):
+    return render_report([Review(profile)], name, version)
 
 
 def area(chart, layer):
@@ -41,7 +34,7 @@ def area(chart, layer):
 
 def test_the_verdict_comes_first_with_the_profiles_figures():
     profile = profile_of(two_layers(), {"x": (4, 64)})
-    page = render_report(profile, "mlp", "3")
+    page = report_of(profile, "mlp", "3")
     sections = re.findall(r'<section id="(\w+)"', page)
     assert sections == ["verdict", "tiles", "liveness", "timeline", "operators", "peak", "passes"]
     verdict = text(section(page, "verdict"))
@@ -54,7 +47,7 @@ def test_the_verdict_comes_first_with_the_profiles_figures():
 
 def test_a_model_that_does_not_fit_shows_the_overflow_and_the_remedies():
     profile = profile_of(two_layers(), {"x": (2048, 64)}, tiles_per_ipu=2)
-    page = render_report(profile, "mlp")
+    page = report_of(profile, "mlp")
     verdict = text(section(page, "verdict"))
     assert verdict.startswith("Does not fit on 1 mk2 IPU")
     assert profile.remedies
@@ -67,7 +60,7 @@ def test_a_model_that_does_not_fit_shows_the_overflow_and_the_remedies():
 
 def test_the_timeline_gives_each_phase_its_share():
     profile = profile_of(two_layers(), {"x": (512, 64)}, ipus=2)
-    timeline = section(render_report(profile, "mlp"), "timeline")
+    timeline = section(report_of(profile, "mlp"), "timeline")
     compute = sum(step.compute_cycles for step in profile.steps) / profile.cycles
     exchange = sum(step.exchange_cycles for step in profile.steps) / profile.cycles
     tops = [area(timeline, phase) for phase in ("compute", "exchange", "sync")]
@@ -79,7 +72,7 @@ def test_a_large_profile_stays_light_and_keeps_its_peaks():
     steps = profile.steps * 5000
     steps[7777] = replace(steps[7777], name="spike", live_tile_bytes=600 << 10)
     profile.memory.per_tile_bytes[41][1234] = 500 << 10
-    page = render_report(replace(profile, steps=steps, cycles=5000 * profile.cycles), "mlp")
+    page = report_of(replace(profile, steps=steps, cycles=5000 * profile.cycles), "mlp")
     assert len(page.encode()) < 200_000
     assert "IPU 41, tile 1234: 500 KiB" in text(section(page, "tiles"))
     assert "Step 7777: spike 600 KiB" in text(section(page, "liveness"))
@@ -87,7 +80,7 @@ def test_a_large_profile_stays_light_and_keeps_its_peaks():
 
 def test_names_stay_text():
     profile = profile_of(awkwardly_named(), {f"{AWKWARD}x": (4, 64)})
-    page = render_report(profile, AWKWARD, AWKWARD)
+    page = report_of(profile, AWKWARD, AWKWARD)
     assert "<img" not in page
     for name in ("verdict", "liveness", "timeline", "operators", "peak"):
         assert AWKWARD.replace("\x1b", "") in text(section(page, name))
@@ -103,7 +96,7 @@ def test_names_stay_text():
     ids=["no steps", "no elements", "incomplete"],
 )
 def test_a_model_with_little_to_show_still_has_a_verdict(graph, verdict):
-    page = render_report(profile_of(parse(graph)), "odd")
+    page = report_of(profile_of(parse(graph)), "odd")
     assert verdict in text(section(page, "verdict"))
     assert not re.search(r"\b(nan|inf)\b", page)
 
@@ -125,7 +118,7 @@ def test_a_risk_is_shown_with_its_way_out_and_in_the_sweep():
     model = compiled(perceptron(), tiles=8)
     batch = sweep_batches(model, {}).sweep.largest_safe_batch + 1
     profile = sweep_batches(model, {"h0": (batch, WIDTH)})
-    page = render_report(profile, "mlp")
+    page = report_of(profile, "mlp")
     verdict = text(section(page, "verdict"))
     assert verdict.startswith("At risk of overflowing on 1 mk2 IPU")
     assert f"available_memory_proportion={profile.safe_memory_proportion}." in verdict
@@ -135,15 +128,15 @@ def test_a_risk_is_shown_with_its_way_out_and_in_the_sweep():
 
 def test_ipus_are_marked_on_the_steps_only_where_they_take_their_turns_in_order():
     profile = profile_of(perceptron(), {"h0": (8, WIDTH)}, ipus=3, tiles_per_ipu=8)
-    assert "IPU 2" in text(section(render_report(profile, "mlp"), "liveness"))
+    assert "IPU 2" in text(section(report_of(profile, "mlp"), "liveness"))
     jumping = [replace(step, ipu=ipu) for step, ipu in zip(profile.steps, (0, 2, 0), strict=True)]
-    page = render_report(replace(profile, steps=jumping), "mlp")
+    page = report_of(replace(profile, steps=jumping), "mlp")
     assert "IPU 0" not in text(section(page, "liveness")) + text(section(page, "timeline"))
 
 
 def test_figures_beyond_64_bits_are_still_drawn():
     profile = profile_of(perceptron(), {"h0": (10**15, WIDTH)}, tiles_per_ipu=1)
     assert profile.cycles > 1 << 63
-    page = render_report(profile, "mlp")
+    page = report_of(profile, "mlp")
     assert area(section(page, "tiles"), "over") > 0.5
     assert area(section(page, "timeline"), "compute") > 0
