@@ -117,7 +117,7 @@ class Manager:
                     raise
 
     async def _reload(
-        self, name: str, config: str | None, files: Mapping[str, str], seen: int
+        self, name: str, config: str | None, files: Mapping[str, memoryview], seen: int
     ) -> None:
         registry, folder, temporary = self._registry, self._store.root / name, None
         if files or not (can_name_folder(name) and folder.is_dir()):
