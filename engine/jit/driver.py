@@ -8,6 +8,7 @@ for each chunk of rows                  which stays in the second cache
 
 from collections.abc import Sequence
 from functools import cache, lru_cache
+from itertools import chain
 
 from engine.jit.builder import CACHE_LINE, UINT8, WORD
 from engine.jit.calls import Call, Callee, Spacing, Table, Word, invoke
@@ -17,7 +18,7 @@ from engine.jit.launch import SUMS, Schedule
 from engine.jit.operand import Operand
 from engine.jit.processor import Function, Processor
 from engine.jit.register import Register
-from engine.jit.tile import LANE_BYTES, PACE_BITS, ROW_BYTES, Tiling, tiles
+from engine.jit.tile import LANE_BYTES, PACE_BITS, ROW_BYTES, Run, Tiling, tiles
 from simulator.ir.dtypes import INT64
 from simulator.primitives.map import Map
 
@@ -25,7 +26,7 @@ SLAB_BYTES, CHUNK_BYTES = 96 << 10, 384 << 10
 LEAST_CHUNK_ROWS, MOST_CHUNK_ROWS = 64, 264
 WIDEST_PANEL = 64
 MANY_TILES = 4  # so many can fetch the widest panel, at a line for each step
-SLAB_ENTRY_BYTES = 3 * WORD  # where its runs begin and end, and the size of its weights
+SLAB_ENTRY_BYTES = 5 * WORD  # its weights' size; its runs' ends, with padding and without
 
 
 def product_call(
@@ -72,7 +73,7 @@ def _slabs(tiling: Tiling, image: Image) -> Table:
     most_steps = SLAB_BYTES // max(1, weight_bytes)
     run_steps = _even_part(steps, most_steps)
     runs = [
-        (offset + first * row_bytes, bits, min(run_steps, steps - first) * row_bytes)
+        Run(offset + first * row_bytes, bits, min(run_steps, steps - first) * row_bytes)
         for offset, bits in image.taps()
         for first in range(0, steps, run_steps)
     ]
@@ -80,9 +81,22 @@ def _slabs(tiling: Tiling, image: Image) -> Table:
     slabs = [runs[first : first + size] for first in range(0, len(runs), size)]
     words: list[Word] = []
     for slab in slabs:
-        table = Table(word for run in slab for word in run)
-        words += table, table.end, sum(length for *_, length in slab) // row_bytes * weight_bytes
+        words.append(sum(run.length for run in slab) // row_bytes * weight_bytes)
+        for table in (Table(chain(*slab)), Table(chain(*_without_padding(slab)))):
+            words += table, table.end
     return Table(words)
+
+
+def _without_padding(runs: Sequence[Run]) -> list[Run]:
+    """For rows that meet no padding, taps that lie side by side are one run."""
+    joined = [runs[0]]
+    for run in runs[1:]:
+        last = joined[-1]
+        if last.offset + last.length == run.offset:
+            joined[-1] = last._replace(length=last.length + run.length)
+        else:
+            joined.append(run)
+    return joined
 
 
 @cache
@@ -128,31 +142,35 @@ class _Driver:
     ) -> Register:
         """Gives the address of the next slab's weights."""
         code, height, sums_stride = self.code, self.height, self.width * LANE_BYTES
-        runs, runs_end, weight_bytes = code.words(slab, 3)
         is_first, is_last = slab.equals(self.slabs), self.slabs_end.equals(slab + SLAB_ENTRY_BYTES)
-        tile_count = (count + height - 1) // height
-        pace, ahead = (
-            code.constant(1 << PACE_BITS) // tile_count,
-            code.variable(weights + weight_bytes),
-        )
-        for row in code.range(0, count, height):
-            top, rows = first + row, (count - row).at_most(height)
+        weight_bytes, tile_count = code.load(slab), (count + height - 1) // height
+        pace = code.constant(1 << PACE_BITS) // tile_count
+        for tile in code.range(0, tile_count):
+            row = tile * count // tile_count
+            top, rows = first + row, (tile + 1) * count // tile_count - row
             # With one slab, every tile can have the same few lines of the cache.
             sums = self.sums + (is_first & is_last).where(0, row * sums_stride)
             with code.when(is_last):
                 self._prefetch_result(top, top + rows, column)
-            which = (rows.equals(height) & (tile_count >= MANY_TILES)).where(0, rows)
-            of_weights = weights, ahead.value, pace
-            of_rows = self.entries + row * ROW_BYTES, runs, runs_end, self.padding
+            is_one_of_many = (tile_count >= MANY_TILES) & (rows >= height - 1)
+            function = code.load(self.tiles + is_one_of_many.where(rows + 1, rows - 1) * WORD)
+            ahead = weights + weight_bytes + (weight_bytes * tile * pace >> PACE_BITS)
+            entries = self.entries + row * ROW_BYTES
+            runs = code.words(slab + self._meets_padding(entries, rows).where(1, 3) * WORD, 2)
             of_sums = column, sums, is_first.astype(INT64)
-            code.call(code.load(self.tiles + which * WORD), *of_weights, *of_rows, *of_sums)
-            ahead.value += weight_bytes * pace >> PACE_BITS
+            code.call(function, weights, ahead, pace, entries, *runs, self.padding, *of_sums)
             with code.when(is_last):
                 corner = top * sums_stride + column * LANE_BYTES
                 code.store(code.addresses + SUMS * WORD, sums - corner)
                 column_stop = (column + self.width).at_most(code.column_stop)
                 invoke(self.epilogue, code.addresses, top, top + rows, column, column_stop)
         return weights + weight_bytes
+
+    def _meets_padding(self, entries: Register, rows: Register) -> Register:
+        bits = self.code.variable(rows.like(0))
+        for entry in self.code.range(entries, entries + rows * ROW_BYTES, ROW_BYTES):
+            bits.value |= self.code.load(entry + WORD)
+        return bits.value.differs(0)
 
     def _prefetch_result(self, top: Register, bottom: Register, column: Register) -> None:
         for row in self.code.range(top, bottom):

@@ -20,11 +20,16 @@ from simulator.ir.dtypes import FLOAT32, DType
 LANE_BYTES = 4
 MOST_ROWS = 8  # each takes an integer register
 ROW_BYTES = 2 * WORD  # its address, and its bits
-RUN_BYTES = 3 * WORD  # its offset from the row's address, its bits, and its length in bytes
 PACE_BITS = 8  # of its fraction
 UNROLLED_STEPS = 2
 
 Term = Callable[[Register, Register, Register], Register]  # from x, w and a total, the new total
+
+
+class Run(NamedTuple):
+    offset: int  # from the row's address, in bytes as its length is
+    bits: int
+    length: int
 
 
 class Tiling(NamedTuple):
@@ -58,11 +63,11 @@ def tiling_for(processor: Processor, format: Format, columns: int) -> Tiling:
 
 @lru_cache(maxsize=64)
 def tiles(tiling: Tiling) -> Table:
-    """A function for a whole tile that is one of many, and then one for each height."""
-    of_few = [Tile(tiling, height, is_one_of_many=False) for height in range(1, tiling.height + 1)]
-    return Table(
-        tile.write() for tile in [Tile(tiling, tiling.height, is_one_of_many=True), *of_few]
-    )
+    """A function for each height, and then for the two tallest as one of many."""
+    heights = range(1, tiling.height + 1)
+    of_few = [Tile(tiling, height, is_one_of_many=False).write() for height in heights]
+    of_many = [Tile(tiling, height, is_one_of_many=True).write() for height in heights[-2:]]
+    return Table(of_few + of_many)
 
 
 class Tile:
@@ -85,7 +90,7 @@ class Tile:
         code, format = self.code, self._format
         rows, runs, runs_end, padding, column, out, is_first = code.parameters[3:]
         shift = column * LANE_BYTES if format.is_depthwise else 0
-        for run in code.range(runs, runs_end, RUN_BYTES):
+        for run in code.range(runs, runs_end, len(Run._fields) * WORD):
             offset, taps, length = code.words(run, 3)
             starts = []
             for row in range(self._height):
@@ -93,7 +98,7 @@ class Tile:
                 starts.append(
                     (taps & taps_outside).equals(0).where(address + offset + shift, padding)
                 )
-            for at in self._steps(length):
+            for at in self._steps(length, starts[-1] + length):
                 self._rows = [start + at for start in starts]
                 format.take_step(self)
         sums = [total for row in self._sums for total in row]
@@ -106,8 +111,8 @@ class Tile:
             code.store(place, total.value)
         return code.compile()
 
-    def _steps(self, length: Register) -> Iterator[Register]:
-        """How far along a run each one stands."""
+    def _steps(self, length: Register, next_rows: Register) -> Iterator[Register]:
+        """How far along a run each one stands. `next_rows` is a guess at the next tile's."""
         code, done = self.code, length.like(0)
         step = self._format.step * self._format.row_type.itemsize
         if self._format.is_depthwise:
@@ -116,6 +121,7 @@ class Tile:
         if self._is_one_of_many and step == LANE_BYTES:
             done = length & -(UNROLLED_STEPS * step)
             for at in code.range(0, done, UNROLLED_STEPS * step):
+                code.prefetch(next_rows + at * MOST_ROWS)
                 yield from (at + number * step for number in range(UNROLLED_STEPS))
         yield from code.range(done, length, step)
 
