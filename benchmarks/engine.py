@@ -3,7 +3,7 @@
     python -m benchmarks.engine FOLDER [ROW...] [--seconds 1.5] [--kernels jit]
 
 FOLDER is laid out as for benchmarks.zoo. A ROW is the name of one of its models, or one of
-add_mul_add and threads; the last needs `minilm` and `resnet50`.
+add_mul_add, threads and compiles; the last two need `minilm` and `resnet50`.
 
 The two run in turns, and the ratio is of their medians. "BLAS" is the share of our time that is
 spent inside np.matmul. It exits with 1 if any outputs disagree; a missed target is only printed.
@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 from functools import partial
+from itertools import count
 from pathlib import Path
 from unittest.mock import patch
 
@@ -40,6 +41,7 @@ TARGETS = {
     },
 }
 ADD_MUL_ADD_TARGET, OTHER_TARGET, THREADS_TARGET = 0.8, 3.0, 1.5
+LOAD_TARGET_SECONDS = 2
 TRANSFORMER = re.compile("Softmax|Attention")
 NOT_A_PLAIN_NETWORK = re.compile("ai.onnx.ml|Loop|LSTM|GRU|NonZero")
 LEAST_ROUNDS = 3
@@ -172,6 +174,29 @@ def time_threads(folder, inputs, seconds, kernels):
     )
 
 
+def time_compiles(folder):
+    """What generating kernels adds. Named as the only row, it finds no code generated yet."""
+    sessions, loads = {}, {}
+
+    def load(kernels):
+        sessions[kernels] = session_on(Device(kernels=kernels), folder / "model.onnx")
+        sessions[kernels].run(tokens(folder, (1, 16)))
+
+    def on_new_shapes(session):
+        lengths, names = count(17), list(tokens(folder, (1, 1)))
+        return lambda: session.prepare(dict.fromkeys(names, (1, next(lengths))))
+
+    for kernels in TARGETS:
+        loads[kernels] = milliseconds(partial(load, kernels)) / 1e3
+    added = loads["jit"] - loads["numpy"]
+    plain, ours = np.median(in_turns(list(map(on_new_shapes, sessions.values())), 2), axis=1)
+    print(
+        f"Loading {folder.name}: {added:.1f} s longer than with numpy's kernels "
+        f"(at most {LOAD_TARGET_SECONDS}): {verdict(added <= LOAD_TARGET_SECONDS)}\n"
+        f"A new shape: {ours:.1f} ms, and {plain:.1f} ms with numpy's: {verdict(ours <= plain)}"
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -185,7 +210,7 @@ def main():
     models = sorted(path.parent.name for path in folder.glob("*/model.onnx"))
     known = [*models, "add_mul_add"]
     if {"minilm", "resnet50"} <= set(models):
-        known.append("threads")
+        known += ["threads"] + ["compiles"] * (kernels == "jit")
     rows = arguments.rows or known
     if unknown := set(rows) - set(known):
         parser.error(f"{folder} gives no row {', '.join(sorted(unknown))}; try {', '.join(known)}")
@@ -201,6 +226,8 @@ def main():
         image, _ = read_case(folder / "resnet50/case_0.npz")
         time_threads(folder / "resnet50", image, seconds, kernels)
         time_threads(folder / "minilm", tokens(folder / "minilm", (8, 128)), seconds, kernels)
+    if "compiles" in rows:
+        time_compiles(folder / "minilm")
     return 0 if all(agreed) else 1
 
 

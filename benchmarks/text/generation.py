@@ -9,6 +9,7 @@ import onnx
 import onnxruntime
 import tokenizers
 
+from app.pool.system import resident_bytes
 from benchmarks.engine import verdict
 from tests.support.server import succeeded
 
@@ -155,10 +156,22 @@ def time_tokens(server, name, cases, peer, seconds, slowest):
     )
 
 
+def weigh_worker(server, name, folder):
+    [device] = server.get("/v2/devices")["devices"]
+    resident_mb = resident_bytes(device["pid"]) / 1e6
+    limit_mb = 200 + 1.5 * sum(path.stat().st_size for path in folder.glob("model.onnx*")) / 1e6
+    print(
+        f"{name}: the worker holds {resident_mb:.0f} MB (at most {limit_mb:.0f})  "
+        f"{verdict(resident_mb <= limit_mb)}"
+    )
+
+
 def measure(server, name, folder, cases, seconds, kernels):
     """The server has one device. Returns whether the answers agree."""
     count_compiles(server, name, cases)
     peer = Peer(folder)
     agrees = check(server, name, folder, cases, peer)
     time_tokens(server, name, cases, peer, seconds, SLOWEST[kernels][is_packed(folder)])
+    if kernels == "jit" and is_packed(folder):
+        weigh_worker(server, name, folder)
     return agrees

@@ -13,11 +13,12 @@ from engine.jit.codelet import codelet_call
 from engine.jit.driver import product_call
 from engine.jit.formats import Floats
 from engine.jit.image import Image
-from engine.jit.launch import Copy, Generated, Piece, Schedule
+from engine.jit.launch import Copy, Generated
 from engine.jit.operand import Operand
 from engine.jit.processor import Function, Processor
 from engine.jit.product import IDENTITY
 from engine.jit.register import Register
+from engine.jit.schedule import Piece, Schedule
 from engine.jit.tile import LANE_BYTES, Tiling
 from simulator.ir.dtypes import FLOAT32, Array
 from simulator.ir.program import Node, TensorType, Value

@@ -12,11 +12,12 @@ from functools import lru_cache
 
 from engine.jit.calls import Call, Callee, Matrix, Spacing
 from engine.jit.formula import Formula, formula_of
-from engine.jit.launch import Generated, Piece, Schedule
+from engine.jit.launch import Generated
 from engine.jit.operand import Operand, merge_axes
 from engine.jit.operations import ON_FLOAT32, maximum
 from engine.jit.processor import Function, Processor
 from engine.jit.register import Register
+from engine.jit.schedule import Piece, Schedule
 from simulator.expr.tree import Apply, Cast, Const, Expr, Placeholder, postorder
 from simulator.expr.types import operand_type, per_row, reduces_rows
 from simulator.ir.dtypes import FLOAT32, FLOAT64, Array

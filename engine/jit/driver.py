@@ -14,15 +14,16 @@ from engine.jit.builder import CACHE_LINE, UINT8, WORD
 from engine.jit.calls import Call, Callee, Spacing, Table, Word, invoke
 from engine.jit.codelet import codelet_call
 from engine.jit.image import Image
-from engine.jit.launch import SUMS, Schedule
 from engine.jit.operand import Operand
 from engine.jit.processor import Function, Processor
 from engine.jit.register import Register
+from engine.jit.schedule import SUMS, Schedule
 from engine.jit.tile import LANE_BYTES, PACE_BITS, ROW_BYTES, Run, Tiling, tiles
 from simulator.ir.dtypes import INT64
 from simulator.primitives.map import Map
 
-SLAB_BYTES, CHUNK_BYTES = 96 << 10, 384 << 10
+# For each lane of the processor: those with wider vectors have larger caches.
+SLAB_BYTES, CHUNK_BYTES = 6 << 10, 24 << 10
 LEAST_CHUNK_ROWS, MOST_CHUNK_ROWS = 64, 264
 WIDEST_PANEL = 64
 MANY_TILES = 4  # so many can fetch the widest panel, at a line for each step
@@ -61,7 +62,9 @@ def _even_part(total: int, most: int) -> int:
 
 def _chunk_rows(tiling: Tiling, image: Image, rows: int) -> int:
     row_bytes = image.channels * image.dtype.itemsize
-    most = min(max(CHUNK_BYTES // row_bytes, LEAST_CHUNK_ROWS), MOST_CHUNK_ROWS)
+    most = min(
+        max(CHUNK_BYTES * tiling.processor.lanes // row_bytes, LEAST_CHUNK_ROWS), MOST_CHUNK_ROWS
+    )
     return _even_part(-(-rows // tiling.height), most // tiling.height) * tiling.height
 
 
@@ -70,7 +73,7 @@ def _slabs(tiling: Tiling, image: Image) -> Table:
     format = tiling.format
     steps = 1 if format.is_depthwise else -(-image.channels // format.step)
     weight_bytes, row_bytes = format.step_bytes * tiling.width, format.step * image.dtype.itemsize
-    most_steps = SLAB_BYTES // max(1, weight_bytes)
+    most_steps = SLAB_BYTES * tiling.processor.lanes // max(1, weight_bytes)
     run_steps = _even_part(steps, most_steps)
     runs = [
         Run(offset + first * row_bytes, bits, min(run_steps, steps - first) * row_bytes)

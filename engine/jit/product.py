@@ -9,8 +9,9 @@ import numpy as np
 from engine.jit.builder import UINT8
 from engine.jit.driver import product_call
 from engine.jit.image import NO_WINDOW, Image
-from engine.jit.launch import Copy, Generated, Piece, Schedule
+from engine.jit.launch import Copy, Generated
 from engine.jit.operand import Operand, merge_axes
+from engine.jit.schedule import Piece, Schedule
 from engine.jit.tile import Tiling
 from simulator.expr.tree import Placeholder
 from simulator.ir.dtypes import Array, Shape

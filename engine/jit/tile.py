@@ -21,7 +21,6 @@ LANE_BYTES = 4
 MOST_ROWS = 8  # each takes an integer register
 ROW_BYTES = 2 * WORD  # its address, and its bits
 PACE_BITS = 8  # of its fraction
-UNROLLED_STEPS = 2
 
 Term = Callable[[Register, Register, Register], Register]  # from x, w and a total, the new total
 
@@ -119,10 +118,11 @@ class Tile:
             yield done
             return
         if self._is_one_of_many and step == LANE_BYTES:
-            done = length & -(UNROLLED_STEPS * step)
-            for at in code.range(0, done, UNROLLED_STEPS * step):
+            unrolled = 2 if self._lanes == 16 else 4  # a narrower step is over sooner
+            done = length & -(unrolled * step)
+            for at in code.range(0, done, unrolled * step):
                 code.prefetch(next_rows + at * MOST_ROWS)
-                yield from (at + number * step for number in range(UNROLLED_STEPS))
+                yield from (at + number * step for number in range(unrolled))
         yield from code.range(done, length, step)
 
     def next_weights(self, dtype: DType, per_lane: int = 1) -> list[Register]:

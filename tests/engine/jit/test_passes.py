@@ -4,9 +4,11 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
+from tritonclient import http
 
 from engine import InferenceSession
 from engine.jit.processor import Processor
@@ -16,6 +18,8 @@ from tests.support.jit import model_nodes, names
 from tests.support.models import assert_close, normal, oracle
 from tests.support.networks import cnn, quantised_layers, tokens, transformer
 from tests.support.plan import model_of, weight
+from tests.support.server import Server, succeeded
+from tests.support.triton_client import tensors
 
 
 def session(model, **device):
@@ -66,6 +70,22 @@ def test_a_step_that_is_not_covered_goes_numpys_way(processor):
     model = model_of(body, inputs, w=weight(8, 8), one=np.int64(1))
     expected = ["TiledMatMul", "Codelet", "Accumulate", "VectorCodelet"]
     assert names(model_nodes(model, inputs, processor)) == expected
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.parametrize("kernels", ["numpy", "jit"])
+def test_a_server_loads_llvm_only_into_its_workers_and_only_if_asked(tmp_path, kernels):
+    model, inputs = transformer(), tokens(9, 4)
+    with Server(tmp_path, "--devices", 1, "--kernels", kernels) as server:
+        succeeded(server.http.put("/v2/models/m", content=model.SerializeToString()))
+        with http.InferenceServerClient(server.address) as client:
+            answer = client.infer("m", tensors(inputs)).as_numpy("y")
+        [device] = server.get("/v2/devices")["devices"]
+        maps = [
+            Path(f"/proc/{pid}/maps").read_text() for pid in (server.process.pid, device["pid"])
+        ]
+    assert_close(answer, oracle(model, inputs)["y"])
+    assert ["llvmlite" in text for text in maps] == [False, kernels == "jit"]
 
 
 def test_an_unknown_kind_of_kernel_is_refused():
