@@ -10,7 +10,7 @@ from simulator.expr.tree import Cast, Expr, Placeholder, postorder, rebuild
 from simulator.ir.constant import Constant, derive
 from simulator.ir.dtypes import FLOAT32, is_integer
 from simulator.primitives.map import Map
-from simulator.primitives.view import Reshape, Transpose
+from simulator.primitives.view import Transpose, View
 
 SWAP = Transpose((1, 0))
 
@@ -38,9 +38,10 @@ def weight_factors(weights: Constant) -> Factors | None:
     return Factors(levels, zero[0] if zero else None, centred, scale)
 
 
-def before_view(constant: Constant, kind: type[Reshape | Transpose]) -> Constant | None:
+def before(view: View, constant: Constant) -> Constant | None:
+    """What it is that view of, if it is one."""
     recipe = constant.recipe
-    return recipe.sources[0] if recipe and isinstance(recipe.primitive, kind) else None
+    return recipe.sources[0] if recipe and recipe.primitive == view else None
 
 
 def _tree(constant: Constant) -> Expr:

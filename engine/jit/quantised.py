@@ -11,7 +11,7 @@ from math import prod
 import numpy as np
 
 from engine.jit.builder import INT8, INT16, UINT8
-from engine.jit.factors import SWAP, Factors, before_view, weight_factors
+from engine.jit.factors import SWAP, Factors, before, weight_factors
 from engine.jit.formats import WORD_BITS, Blocks, Pairs, Quads
 from engine.jit.image import padded_taps
 from engine.jit.levels import Levels, Steps, formula, stop_at_levels
@@ -26,7 +26,7 @@ from simulator.ir.dtypes import FLOAT32, INT32, Array
 from simulator.ir.program import Node, Program, Value
 from simulator.primitives.contraction import Convolution, MatMul
 from simulator.primitives.map import Map
-from simulator.primitives.view import Reshape, Transpose
+from simulator.primitives.view import Reshape
 
 MOST_DEPTH = 2**31 // 255**2  # beyond it, int32 might not hold a sum that a float would
 
@@ -61,9 +61,9 @@ def tile_quantised_products(program: Program, processor: Processor) -> Program:
 def _may_be_quantised(node: Node) -> bool:
     if not isinstance(node.primitive, MatMul | Convolution) or not (w := node.inputs[1].constant):
         return False
-    while source := before_view(w, Transpose) or before_view(w, Reshape):
-        w = source
-    return (w.type.dtype == INT16 or weight_factors(w) is not None) and is_dense_product(node)
+    return (w.type.dtype == INT16 or weight_factors(w.storage) is not None) and is_dense_product(
+        node
+    )
 
 
 def _multiply(
@@ -75,15 +75,16 @@ def _multiply(
         return _sum_integers(node, levels, weights, processor, steps)
     # A matrix is often stored with its columns first, as a convolution's weights are.
     is_matrix = isinstance(node.primitive, MatMul)
-    swapped = before_view(weights, Transpose) if is_matrix else None
-    if swapped and (blocks := before_view(swapped, Reshape)) and (found := weight_factors(blocks)):
+    swapped = before(SWAP, weights)
+    blocks = swapped and before(Reshape(swapped.type.shape), swapped)
+    if blocks and (found := weight_factors(blocks)):
         return _by_blocks(node, found, processor, steps)
     found = weight_factors(swapped or weights)
     scales = found and _per_column(found, 1 if is_matrix and not swapped else 0, node)
     if not found or not scales:
         return None
     centred = derive(SWAP, [found.centred])[0] if swapped else found.centred
-    is_whole = found.zero is None or found.zero.measure(_are_levels)
+    is_whole = found.zero is None or found.zero.measure(fits, found.levels.type.dtype)
     if levels and levels.scale and is_whole and node.inputs[1].size // scales.size <= MOST_DEPTH:
         sums = _sum_integers(node, levels, centred, processor, steps)
         return steps.map(SCALE_TWICE, sums, levels.scale, scales)
@@ -122,7 +123,7 @@ def _by_blocks(node: Node, factors: Factors, processor: Processor, steps: Steps)
         or shape[-1] % (WORD_BITS // 4)
         or zero is None
         or zero.type.shape not in ((), per_block)
-        or not zero.measure(_are_unsigned_levels)
+        or not zero.measure(fits, UINT8)
     ):
         return None
     common_zero = None if zero.type.shape else int(zero.array)
@@ -135,14 +136,6 @@ def _by_blocks(node: Node, factors: Factors, processor: Processor, steps: Steps)
 
 def _are_finite(scales: Array) -> bool:
     return bool(np.isfinite(scales).all())
-
-
-def _are_levels(zeros: Array) -> bool:
-    return fits(zeros, INT8) or fits(zeros, UINT8)
-
-
-def _are_unsigned_levels(zeros: Array) -> bool:
-    return fits(zeros, UINT8)
 
 
 def _along_columns(numbers: Array, columns: int, spatial_axes: int) -> Constant:

@@ -5,9 +5,10 @@ import pytest
 
 from engine.jit.builder import INT8, INT16
 from engine.jit.formats import Blocks, Floats, Pairs, Quads
-from tests.support.jit import formats, model_nodes, names, with_specials
+from tests.support.jit import checked_nodes, formats, model_nodes, names, with_specials
 from tests.support.models import normal, parse
 from tests.support.plan import model_of, weight
+from tests.support.programs import traced
 
 
 def levels(dtype, *shape, seed=0):
@@ -76,6 +77,17 @@ def test_scales_of_columns_move_to_the_epilogue(processor, is_rounded, is_swappe
         model_of(body, inputs, scale=np.float32(0.03), **weights), inputs, processor
     )
     assert formats(nodes) == [byte_format(processor) if is_rounded else Floats(INT8)]
+
+
+@pytest.mark.parametrize("order", [[0, 1], [1, 0]])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_square_weight_keeps_its_axes_apart_when_nothing_is_optimised(processor, order, axis):
+    inputs = {"x": normal(3, 90)}
+    body = f"""{ROUNDED} f = DequantizeLinear<axis = {axis}>(w, scales, zeros)
+        t = Transpose<perm = {order}>(f) y = MatMul(d, t)"""
+    weights = {"w": levels(np.uint8, 90, 90), "scales": weight(90), "zeros": levels(np.uint8, 90)}
+    model = model_of(body, inputs, scale=np.float32(0.03), zero=np.int8(3), **weights)
+    assert "TiledMatMul" in names(checked_nodes(traced(model), [inputs["x"]], processor))
 
 
 def test_scales_along_the_depth_stay_in_the_weights(processor):
