@@ -8,7 +8,7 @@ from engine.profile.records import Profile, Remedy, Review, Sweep, SweepPoint
 TONES = {"fits": "good", "at_risk": "warn", "overflows": "bad"}
 WORDS = {"fits": "fits", "at_risk": "at risk", "overflows": "overflows"}
 CLOSE = 0.1  # of a tile: so near the limit, what the estimate leaves out can decide
-TIMES_TRUST = "Times are within a factor of 1.4 of published throughputs."
+TIMES_TRUST = "Where speeds are published, estimates were within a factor of 1.4."
 UNTRIED = "Memory does not rise smoothly with the batch, so profile the one that you will use."
 NO_SPEED = "No speed is given, as only a part of the run can be timed."
 
@@ -105,6 +105,8 @@ def _way_on(review: Review) -> Answer:
         return Answer("Profile the rest as a model of its own.", NO_SPEED)
     if profile.uses_host:
         return Answer("Time the host's work on the host.", NO_SPEED)
+    if not profile.cycles:
+        return Answer("No change is needed.", "The chip has nothing to compute.")
     if not review.suggestions:
         return Answer(
             "Keep it.", "No precision or number of IPUs that was tried is clearly better."
@@ -119,10 +121,7 @@ def _way_out(review: Review) -> Answer:
     if proportion := profile.safe_memory_proportion:
         detail = "That is the share of a tile in which a matmul or convolution may work."
         return Answer(f"It fits with available_memory_proportion={proportion}.", detail)
-    safe = [remedy.change for remedy in changes if remedy.verdict == "fits"]
-    if profile.sweep and profile.sweep.largest_safe_batch:
-        safe.append(f"batch {profile.sweep.largest_safe_batch}")
-    if safe:
+    if safe := [remedy.change for remedy in changes if remedy.verdict == "fits"]:
         return Answer(f"Use {safe[0]}.", "That was checked to fit.")
     if changes:
         return Answer(f"Try {changes[0].change}.", "That ends the overflow, but is at risk.")

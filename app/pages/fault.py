@@ -2,16 +2,16 @@
 
 from http.client import responses
 
-from app.pages.render import asset, by_hash, content_policy, templates
-
-STYLE = asset("base.css", "report.css")
+from app.pages.render import scriptless_page
+from app.pages.report import STYLE
 
 
 def render_fault(status: int, message: str, *, of_report: bool) -> str:
-    return templates.get_template("fault.html").render(
-        policy=content_policy(style=by_hash(STYLE)),
-        style=STYLE,
+    return scriptless_page(
+        "fault.html",
+        STYLE,
         status=f"{status} {responses.get(status, '')}",
         message=message,
         of_report=of_report,
+        is_mistyped=status == 404 or (of_report and status == 400),
     )

@@ -34,6 +34,11 @@ def asset(*names: str) -> Markup:
     return Markup("\n".join((folder / name).read_text("utf-8") for name in names))
 
 
+def scriptless_page(template: str, style: str, **values: object) -> str:
+    policy = content_policy(style=by_hash(style))
+    return templates.get_template(template).render(policy=policy, style=style, **values)
+
+
 def content_policy(**sources: str) -> str:
     """A Content-Security-Policy that allows nothing but the given kinds of source."""
     directives = ["default-src 'none'", "base-uri 'none'", "form-action 'none'", "img-src data:"]

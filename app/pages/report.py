@@ -9,7 +9,7 @@ import numpy as np
 from app.pages import answers, comparison, findings
 from app.pages.charts import MAX_COLUMNS, Axis, Chart, Column, tallest_of_each_column
 from app.pages.findings import PHASES, phase_cycles
-from app.pages.render import asset, by_hash, content_policy, templates
+from app.pages.render import asset, scriptless_page
 from app.pages.units import BYTES, SECONDS, share
 from engine.profile import Profile, Review
 from engine.profile.records import Stage
@@ -56,9 +56,9 @@ def render_report(reviews: Sequence[Review], name: str, version: str | None = No
         for review, profile, letter in zip(reviews, profiles, "AB", strict=False)
     ]
     subject = f"{name} version {version}" if version else name
-    return templates.get_template("report.html").render(
-        policy=content_policy(style=by_hash(STYLE)),
-        style=STYLE,
+    return scriptless_page(
+        "report.html",
+        STYLE,
         title=f"{subject}: {' versus '.join(map(findings.caption, profiles))}",
         name=name,
         version=version,

@@ -100,7 +100,7 @@ def advise(
 
 
 def suggest(what_if: WhatIf) -> list[Remedy]:
-    """The safe choices that improve on the given setup, at its own batch.
+    """The safe choices that improve on the given setup, at its own batch if any is safe there.
 
     Each other batch takes a compile, so this search is far quicker than the whole.
     """
@@ -110,8 +110,19 @@ def suggest(what_if: WhatIf) -> list[Remedy]:
         what_if, Bounds(max_ipus=ipus if given.is_safe and ipus > USUAL_IPUS else None)
     )
     safe = [t for setup in search.setups(given.setup) for t in search.trials(setup) if t.is_safe]
+    if not (safe or given.is_safe):
+        return _smaller_batch(what_if)
     better = (trial for trial in _worth_having(safe, ipus) if trial.improves_on(given))
     return [as_remedy(what_if, _changes(given.setup, trial.setup)) for trial in better]
+
+
+def _smaller_batch(what_if: WhatIf) -> list[Remedy]:
+    def is_safe(batch: int) -> bool:
+        found = what_if.attempt(what_if.given.changed(batch=batch))
+        return found is not None and found.verdict == "fits"
+
+    batch = largest(is_safe, what_if.given.samples - 1)
+    return [as_remedy(what_if, {"batch": batch})] if batch else []
 
 
 class _Search:

@@ -10,6 +10,7 @@ from app.pages import answers
 from app.pages.report import render_report
 from app.pages.units import SECONDS, figure
 from engine.profile import review
+from tests.support.models import parse
 from tests.support.pages import AWKWARD, awkwardly_named, cut_short, forest, section, text
 from tests.support.profiles import WIDTH, compiled, perceptron
 
@@ -55,7 +56,7 @@ def test_trust_falls_towards_the_limit_and_rises_beyond_it(swept):
 
 def test_the_trust_in_times_is_the_manuals():
     manual = (Path(__file__).parents[3] / "docs/simulator.md").read_text("utf-8")
-    assert re.search(r"within a factor of [\d.]+", answers.TIMES_TRUST)[0] in manual
+    assert re.search(r"within a factor of \d\.\d", answers.TIMES_TRUST)[0] in manual
 
 
 def test_an_overflow_names_the_fewest_ipus_and_a_change_that_is_safe():
@@ -113,9 +114,19 @@ def test_a_sweep_speaks_only_of_the_batches_that_it_tried(swept):
 
 def test_a_huge_batch_overflows_and_an_empty_one_says_so():
     huge, empty = said(reviewed(10**9)), said(reviewed(0))
-    assert re.match(r"Does not fit.* needs [\d,]+ times a tile.*What to do \w+ batch \d+", huge)
+    assert re.match(r"Does not fit.* needs [\d,]+ times a tile.*What to do Use batch \d+", huge)
     assert empty.startswith("The batch is empty")
     assert not re.search("Fits|Latency|Throughput", empty)
+
+
+@pytest.mark.parametrize("ipus", [1, 2])
+def test_a_model_that_takes_no_time_has_answers_and_can_be_compared(ipus):
+    found = review(
+        compiled(parse("(float[N] x) => (float[N] x) {}"), ipus), {"x": (2,)}, sweep=True
+    )
+    assert "The chip has nothing to compute." in said(found)
+    comparison = section(render_report([found, found], "idle"), "comparison")
+    assert text(comparison).startswith("Both fit. Estimate")
 
 
 def test_titles_differ_with_the_configuration():

@@ -39,6 +39,20 @@ def test_nothing_is_cut_off_or_scrolls_sideways(page, server, address):
         assert page.evaluate("document.documentElement.scrollWidth") <= width
 
 
+@pytest.mark.parametrize(
+    ("query", "title", "verdict"),
+    [
+        ("dim=N:1&precision=fp32", "precision=fp32, 1x64", "Fits on 1 mk2 IPU"),
+        ("dim=N:1000000000", "1000000000x64", "Does not fit on 1 mk2 IPU"),
+        ("dim=N:0", "0x64", "The batch is empty"),
+    ],
+)
+def test_each_address_has_its_own_title_and_verdict(page, server, query, title, verdict):
+    visit(page, server, f"mlp/report?{query}")
+    expect(page).to_have_title(f"mlp version 1: {title}, 1 mk2 IPU · ipuserve report")
+    expect(page.locator("#verdict h2")).to_have_text(verdict)
+
+
 def test_a_phone_shows_the_answers_on_its_first_screen(page, server):
     visit(page, server, SWEEP, 375)
     for part in ("#verdict h2", ".trust b", ".action b"):
