@@ -1,3 +1,4 @@
+from itertools import pairwise
 from urllib.parse import quote
 
 import pytest
@@ -122,3 +123,21 @@ def test_the_keyboard_leads_from_a_fault_to_the_console(page, server):
 def test_a_library_that_accepts_html_among_all_else_still_gets_json(server):
     javas = {"Accept": "text/html, image/gif, image/jpeg, */*; q=0.2"}
     assert "'mpl'" in refused(server.http.get("/v2/models/mpl/profile", headers=javas), 404)
+
+
+@pytest.mark.parametrize("width", [360, 1280])
+def test_the_report_fetches_nothing_and_fits_the_window(page, server, width):
+    requests = []
+    page.on("request", lambda request: requests.append(request.url))
+    page.set_viewport_size({"width": width, "height": 800})
+    page.goto(f"{server.url}/v2/models/mlp/report?shape=x:64,64&ipus=2", wait_until="networkidle")
+    assert requests == [page.url]
+    expect(page.locator("#verdict h2")).to_be_in_viewport()
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+def test_the_labels_of_many_ipus_do_not_overlap(page, server):
+    page.goto(f"{server.url}/v2/models/mlp/report?shape=x:64,64&ipus=16")
+    boxes = [label.bounding_box() for label in page.locator("#tiles text[y='-5']").all()]
+    assert len(boxes) == 16
+    assert all(left["x"] + left["width"] < right["x"] for left, right in pairwise(boxes))
