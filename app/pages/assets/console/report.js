@@ -1,22 +1,42 @@
 // The form that leads to a version's report, and the dialog that shows it.
 
+const VERSUS = "versus:"; // begins the names of the second configuration's fields
+
 class ReportForm {
+  #otherSizes;
+
   constructor(subject) {
     this.subject = subject;
     this.slots = stamp("report-form");
     this.root = this.slots.root;
+    this.#otherSizes = new Sizes(subject.status.example, subject.sizes);
+    this.slots.otherSizes.append(this.#otherSizes.root);
     onSubmit(this.root, () => this.#show());
   }
 
   update() {}
 
+  #query() {
+    const { sizes } = this.subject;
+    const spelled = (of) => sizes.inputs.map((input) => `${input.name}:${of.shapeOf(input)}`);
+    const fields = [...queryOf(this.root)];
+    const shapes = spelled(sizes);
+    const differences = [
+      ...fields.filter(([name]) => name.startsWith(VERSUS)).map(([name, value]) => `${name.slice(VERSUS.length)}:${value}`),
+      ...spelled(this.#otherSizes).filter((shape) => !shapes.includes(shape)).map((shape) => `shape:${shape}`),
+    ];
+    return new URLSearchParams([
+      ...fields.filter(([name]) => !name.startsWith(VERSUS)),
+      ...shapes.map((shape) => ["shape", shape]),
+      ...(this.slots.comparison.open ? differences : []).map((difference) => ["versus", difference]),
+    ]);
+  }
+
   async #show() {
-    const { name, status, sizes } = this.subject;
+    const { name, status } = this.subject;
     const { submit } = this.slots;
     if (submit.ariaDisabled === "true") return;
-    const query = queryOf(this.root);
-    for (const input of sizes.inputs) query.append("shape", `${input.name}:${sizes.shapeOf(input)}`);
-    const path = `${modelPath(name, status.version)}/report?${query}`;
+    const path = `${modelPath(name, status.version)}/report?${this.#query()}`;
     submit.ariaDisabled = true;
     fill(this.slots, { error: "" });
     try {

@@ -74,6 +74,7 @@ class Workbench {
     this.#example = example;
     this.#subject.sizes = new Sizes(status.example);
     this.#views.delete("Tensors");
+    this.#views.delete("Report");
   }
 
   #show(title) {

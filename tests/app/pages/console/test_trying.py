@@ -1,5 +1,6 @@
 import json
 import re
+from urllib.parse import unquote
 
 import numpy as np
 import pytest
@@ -194,17 +195,17 @@ def test_names_stay_text_in_the_console_the_shell_and_the_report(page, server):
 def test_the_form_leads_to_one_report_after_another_or_says_what_is_wrong(page, server):
     page.goto(server.url)
     model, report = opened(page, "mlp", "Report"), page.frame_locator("iframe")
-    model.get_by_label("Memory proportion").fill("0")
+    model.get_by_label("Memory proportion").first.fill("0")
     press(model, "Show report")
     expect(model.get_by_role("alert")).to_contain_text("available_memory_proportion")
-    model.get_by_label("Memory proportion").fill("")
+    model.get_by_label("Memory proportion").first.fill("")
     press(model, "Show report")
     expect(report.locator("#verdict h2")).to_have_text("Fits on 1 mk2 IPU")
     page.keyboard.press("Escape")
 
-    model.get_by_label("N", exact=True).fill("2048")
-    model.get_by_label("Target").select_option("mk1")
-    model.get_by_label("Tiles per IPU").fill("2")
+    model.get_by_label("N", exact=True).first.fill("2048")
+    model.get_by_label("Target").first.select_option("mk1")
+    model.get_by_label("Tiles per IPU").first.fill("2")
     model.get_by_label("Find the largest batch").check()
     press(model, "Show report")
     expect(report.locator("#verdict h2")).to_have_text("Does not fit on 1 mk1 IPU")
@@ -213,3 +214,17 @@ def test_the_form_leads_to_one_report_after_another_or_says_what_is_wrong(page, 
     with page.expect_popup() as tab:
         page.get_by_text("Open in a tab").click()
     expect(tab.value).to_have_url(re.compile("/mlp/versions/1/report.*target=mk1"))
+
+
+def test_the_form_sets_two_configurations_side_by_side(page, server):
+    page.goto(server.url)
+    model = opened(page, "mlp", "Report")
+    model.get_by_text("Set another configuration").click()
+    other = model.get_by_role("group", name="The other configuration")
+    other.get_by_label("N", exact=True).fill("37")
+    other.get_by_label("Precision").select_option("fp16")
+    press(model, "Show report")
+    for words in ("fp16", "37"):
+        expect(page.frame_locator("iframe").locator("body")).to_contain_text(words)
+    link = unquote(page.get_by_text("Open in a tab").get_attribute("href"))
+    assert link.endswith("?shape=x:1,64&versus=precision:fp16&versus=shape:x:37,64")
