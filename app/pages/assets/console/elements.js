@@ -26,7 +26,9 @@ function fill(slots, texts) {
   }
 }
 
-function showState(badge, state) {
+// No state is known while the server is silent.
+function showState(badge, lastState) {
+  const state = document.body.classList.contains("stale") ? "stale" : lastState;
   badge.textContent = state;
   badge.className = `state badge ${TONES[state] ?? "quiet"}`;
 }

@@ -37,8 +37,8 @@ function showTrouble(error) {
   const reason = error.wantsKey ? "This server needs its API key." : error.message;
   const since = lastHeard ? ` What is shown is from ${lastHeard.toLocaleTimeString()}.` : "";
   fill({ trouble: byId("trouble") }, { trouble: reason + since });
-  for (const badge of document.querySelectorAll(".state")) showState(badge, "stale");
   document.body.classList.add("stale");
+  for (const badge of document.querySelectorAll(".state")) showState(badge, "stale");
   if (error.wantsKey) askForApiKey();
 }
 
@@ -50,11 +50,11 @@ async function readAndShow() {
       read("v2/devices", options),
       call("GET", "metrics", options).then((response) => response.text()),
     ]);
+    document.body.classList.remove("stale");
     traffic.add(metrics, secondsNow());
     showModels(models);
     byId("devices").replaceChildren(...devices.map(deviceCard));
     byId("trouble").textContent = "";
-    document.body.classList.remove("stale");
     lastHeard = new Date();
   } catch (error) {
     showTrouble(error);

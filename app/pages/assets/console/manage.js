@@ -37,7 +37,10 @@ async function offerToRemoveVersion(model, version) {
   const { name } = model;
   const isDefault = version === model.default;
   const next = isDefault ? model.previous : model.default;
-  const afterwards = next ? `Version ${next} will ${isDefault ? "serve" : "go on serving"} ${name}.` : `Nothing will serve ${name}.`;
+  const hasStaged = model.staged.some((other) => other !== version);
+  const afterwards = next
+    ? `Version ${next} will ${isDefault ? "serve" : "go on serving"} ${name}.`
+    : `Nothing will serve ${name}${hasStaged ? " until a staged version is promoted" : ""}.`;
   const text = `${afterwards} The files of version ${version} are deleted for good.`;
   if (!(await ask(`Remove version ${version} of ${name}?`, text, ["Remove"], { isDangerous: true })).answer) return;
   if (isDefault && next) await promote(name, next); // first, in case it does not load

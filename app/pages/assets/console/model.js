@@ -58,8 +58,8 @@ class ModelPanel {
 
   update(model, spans) {
     [this.#model, this.#spans] = [model, spans];
-    const staged = model.staged.length ? `${model.staged.join(", ")} staged` : "";
-    const serving = [model.default && `version ${model.default}`, staged, ...(tasksOf(model, model.default) ?? [])];
+    const staged = model.staged.map((version) => `version ${version} staged`);
+    const serving = [model.default && `version ${model.default}`, ...(tasksOf(model, model.default) ?? []), ...staged];
     const { errors } = addCounts(spans);
     showState(this.#slots.state, !model.default && model.versions.length ? "staged" : stateOf(model));
     drawRate(this.#slots.spark, spans);

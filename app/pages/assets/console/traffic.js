@@ -1,6 +1,7 @@
 // Each model's recent traffic, from the differences between readings of /metrics.
 
 const WATCHED_SECONDS = 180;
+const SHORTEST_SPAN_SECONDS = 1; // in a shorter one, a single request would be a peak
 const WATCHED_SERIES = /^(ipuserve_request_seconds_bucket|nv_inference_request_failure|nv_inference_pending_request_count)\{(.*)\} (\S+)$/gm;
 
 // For each version: its `model`, its `queue`, and its counts of `errors` and of answers `within` each bound.
@@ -52,6 +53,7 @@ class Traffic {
   #spans = []; // between two readings: `start`, `end`, and the counts of the `models` by name
 
   add(metrics, end) {
+    if (this.#last && end - this.#last.end < SHORTEST_SPAN_SECONDS) return;
     const versions = parseMetrics(metrics);
     if (this.#last) {
       const news = [...versions].map(([key, now]) => countsSince(this.#last.versions.get(key), now));

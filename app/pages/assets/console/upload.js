@@ -81,6 +81,7 @@ class Uploader {
 
   async #deploy() {
     const parcel = this.#parcel;
+    this.#slots.bar.value = 0;
     this.#say("Preparing…");
     parcel.keepOnly(parcel.obviousModel ?? (await this.#askForModel()));
     const name = this.#slots.name.value.trim() || parcel.name;

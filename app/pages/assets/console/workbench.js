@@ -60,7 +60,8 @@ class Workbench {
 
   #showVersions(ready, status) {
     this.#versions.keep(ready.map(({ version }) => version)).forEach((option) => {
-      fill(option, { root: `Version ${option.root.value}` });
+      const { value } = option.root;
+      fill(option, { root: `Version ${value}${value === this.#model.default ? " (default)" : ""}` });
     });
     this.#slots.version.value = status.version;
     this.#slots.version.hidden = ready.length < 2;

@@ -76,11 +76,15 @@ def test_the_figures_follow_from_the_metrics_even_when_they_start_again(page, se
 def test_when_the_server_stops_all_is_stale_and_the_reason_is_in_view(page, tmp_path):
     page.set_viewport_size({"width": 375, "height": 500})
     with Server(tmp_path) as server:
-        server.put("only", MIXES_ROWS)
+        for name in ("open", "shut"):
+            server.put(name, MIXES_ROWS)
         page.goto(server.url)
-        expect(page.locator(".state")).to_have_text(["ready", "ready", "idle"])
+        opened(page, "open")
+        expect(page.locator(".state")).to_have_text(["ready"] * 3 + ["idle"])
         page.locator(".device").scroll_into_view_if_needed()
-    expect(page.locator(".state")).to_have_text(["stale"] * 3)
+    expect(page.locator(".state")).to_have_text(["stale"] * 4)
+    opened(page, "shut")
+    expect(page.locator(".state")).to_have_text(["stale"] * 5)
     expect(page.locator(".state.good")).to_have_count(0)
     expect(page.locator("h1")).not_to_be_in_viewport()
     expect(page.locator("#trouble")).to_contain_text("The server does not answer.")
