@@ -4,7 +4,10 @@ const RATE_SECONDS = 10;
 const SLOW_SHARE = 0.99;
 
 function rateOf(spans) {
-  return sum(spans.map(({ requests }) => requests)) / sum(spans.map(({ start, end }) => end - start)) || 0;
+  return (
+    sum(spans.map(({ requests }) => requests)) / sum(spans.map(({ start, end }) => end - start)) ||
+    0
+  );
 }
 
 function formatRate(rate) {
@@ -25,7 +28,10 @@ function drawSpans(spans, layers) {
   const peak = Math.max(0, ...layers.flatMap(([, heightOf]) => spans.map(heightOf)));
   const across = (seconds) => Math.max(0, 1 + seconds / WATCHED_SECONDS);
   for (const [path, heightOf] of layers) {
-    drawBars(path, spans.map((span) => [across(span.start), across(span.end), heightOf(span) / peak || 0]));
+    drawBars(
+      path,
+      spans.map((span) => [across(span.start), across(span.end), heightOf(span) / peak || 0]),
+    );
   }
   return peak;
 }

@@ -15,13 +15,18 @@ function curlTo(path) {
 
 function jsonRequest(path, fields) {
   const body = JSON.stringify(fields);
-  return { path, body: () => body, curl: `${curlTo(path)}${fields.stream ? " -N" : ""} -d ${shellQuoted(body)}` };
+  return {
+    path,
+    body: () => body,
+    curl: `${curlTo(path)}${fields.stream ? " -N" : ""} -d ${shellQuoted(body)}`,
+  };
 }
 
 // A tensor's data is its `values`, so many `times` over. They stay text, as 64 bits would not
 // survive as numbers.
 function tensorRequest(path, tensors) {
-  const opening = ({ name, datatype, shape }) => JSON.stringify({ name, datatype, shape, data: [] }).slice(0, -2);
+  const opening = ({ name, datatype, shape }) =>
+    JSON.stringify({ name, datatype, shape, data: [] }).slice(0, -2);
   const data = ({ values, times }) => Array(times).fill(values).join(",");
   function body() {
     if (sum(tensors.map(({ times }) => times)) > MOST_VALUES_SENT) {
@@ -37,7 +42,13 @@ function tensorRequest(path, tensors) {
   const commands = tensors.flatMap((tensor, index) => [
     print((index ? "]}," : '{"inputs":[') + opening(tensor)),
     // The space keeps a negative value from being read as an option.
-    ...(tensor.times ? [`yes ${shellQuoted(` ${tensor.values}`)} | head -n ${tensor.times} | paste -sd, -`] : []),
+    ...(tensor.times
+      ? [`yes ${shellQuoted(` ${tensor.values}`)} | head -n ${tensor.times} | paste -sd, -`]
+      : []),
   ]);
-  return { path, body, curl: `{ ${[...commands, print("]}]}")].join("; ")}; } | ${curlTo(path)} -d @-` };
+  return {
+    path,
+    body,
+    curl: `{ ${[...commands, print("]}]}")].join("; ")}; } | ${curlTo(path)} -d @-`,
+  };
 }

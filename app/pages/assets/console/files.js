@@ -3,7 +3,8 @@
 const USUAL_MODEL_FILES = JSON.parse(byId("upload").dataset.usualModelFiles);
 const HIDDEN = /(^|\/)\./;
 // A downloaded folder may hold the same weights several times over, for other frameworks.
-const FOREIGN_WEIGHTS = /^[^/]*\.safetensors$|(pytorch|openvino)_model[^/]*$|\.(h5|msgpack|ot|pt|pth|ckpt|gguf|tflite)$/;
+const FOREIGN_WEIGHTS =
+  /^[^/]*\.safetensors$|(pytorch|openvino)_model[^/]*$|\.(h5|msgpack|ot|pt|pth|ckpt|gguf|tflite)$/;
 const LABELS = /(label|class|synset)[^/]*\.txt$/i;
 
 function isModelFile(path) {
@@ -19,16 +20,22 @@ function pickedFiles(files) {
 async function droppedFiles({ items }) {
   const found = [...items]
     .filter((item) => item.kind === "file")
-    .map((item) => (item.webkitGetAsEntry() ? filesUnder(item.webkitGetAsEntry()) : pickedFiles([item.getAsFile()])));
+    .map((item) =>
+      item.webkitGetAsEntry()
+        ? filesUnder(item.webkitGetAsEntry())
+        : pickedFiles([item.getAsFile()]),
+    );
   return (await Promise.all(found)).flat();
 }
 
 async function filesUnder(entry) {
   if (HIDDEN.test(entry.name)) return [];
-  if (entry.isFile) return [[entry.fullPath.slice(1), await new Promise((...ends) => entry.file(...ends))]];
+  if (entry.isFile)
+    return [[entry.fullPath.slice(1), await new Promise((...ends) => entry.file(...ends))]];
   const reader = entry.createReader();
   const children = [];
-  for (let some; (some = await new Promise((...ends) => reader.readEntries(...ends))).length; ) children.push(...some);
+  for (let some; (some = await new Promise((...ends) => reader.readEntries(...ends))).length;)
+    children.push(...some);
   return (await Promise.all(children.map(filesUnder))).flat();
 }
 
@@ -61,7 +68,9 @@ class Parcel {
 
   get obviousModel() {
     const { models } = this;
-    return models.length === 1 ? models[0] : USUAL_MODEL_FILES.find((path) => models.includes(path));
+    return models.length === 1
+      ? models[0]
+      : USUAL_MODEL_FILES.find((path) => models.includes(path));
   }
 
   // Leaves out the other models, with the data that is named after them.

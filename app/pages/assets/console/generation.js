@@ -4,7 +4,12 @@ class GenerationTrial extends Trial {
   streamed(path, fields) {
     const settings = [...queryOf(this.root)].map(([name, value]) => [name, Number(value)]);
     const streaming = { stream: true, stream_options: { include_usage: true } };
-    return jsonRequest(path, { model: this.subject.name, ...fields, ...Object.fromEntries(settings), ...streaming });
+    return jsonRequest(path, {
+      model: this.subject.name,
+      ...fields,
+      ...Object.fromEntries(settings),
+      ...streaming,
+    });
   }
 
   // Adds each piece to the element `into` as it comes, and gives the times.
@@ -13,7 +18,10 @@ class GenerationTrial extends Trial {
     const text = into.appendChild(new Text());
     let tokens = 0;
     let ending = "";
-    for await (const { choices: [choice], usage } of eventsOf(response)) {
+    for await (const {
+      choices: [choice],
+      usage,
+    } of eventsOf(response)) {
       text.appendData(choice?.delta?.content ?? choice?.text ?? "");
       tokens = usage?.completion_tokens ?? tokens;
       ending = choice?.finish_reason ?? ending;
@@ -68,7 +76,10 @@ class ChatTrial extends GenerationTrial {
   // With nothing typed, it is the request that gave the last answer.
   request() {
     const { draft, answer } = this.slots;
-    const said = [...answer.children].map((message) => ({ role: message.dataset.role, content: message.textContent }));
+    const said = [...answer.children].map((message) => ({
+      role: message.dataset.role,
+      content: message.textContent,
+    }));
     const typed = { role: "user", content: draft.value || draft.defaultValue };
     const messages = draft.value || !said.length ? [...said, typed] : said.slice(0, -1);
     return this.streamed("v1/chat/completions", { messages });

@@ -66,6 +66,8 @@ function enableKeys() {
     form.hidden = (await Promise.all(fields.map(checkKey))).every(Boolean);
     refresh();
   });
-  byId("show-keys").addEventListener("click", () => (form.hidden ? showKeys("api") : (form.hidden = true)));
+  byId("show-keys").addEventListener("click", () =>
+    form.hidden ? showKeys("api") : (form.hidden = true),
+  );
   byId("metrics").addEventListener("click", openMetrics);
 }

@@ -13,7 +13,8 @@ function isRollback(model, version) {
 }
 
 function tasksOf(model, version) {
-  return model.details.find((status) => status.version === version && status.state === "READY")?.tasks;
+  return model.details.find((status) => status.version === version && status.state === "READY")
+    ?.tasks;
 }
 
 // Each of these three gives what it did, or nothing if it was cancelled.
@@ -26,7 +27,9 @@ async function offerPromotion(model, version) {
   let text = `Version ${version} will serve ${name}`;
   text += model.default ? `, in place of version ${model.default}, which is kept.` : ".";
   const tasks = tasksOf(model, version);
-  const lost = tasks ? (tasksOf(model, model.default) ?? []).filter((task) => !tasks.includes(task)) : [];
+  const lost = tasks
+    ? (tasksOf(model, model.default) ?? []).filter((task) => !tasks.includes(task))
+    : [];
   if (lost.length) text += ` It cannot ${lost.join(" or ")}, as version ${model.default} does.`;
   if (!(await ask(title, text, [answer])).answer) return;
   await promote(name, version);
@@ -42,7 +45,11 @@ async function offerToRemoveVersion(model, version) {
     ? `Version ${next} will ${isDefault ? "serve" : "go on serving"} ${name}.`
     : `Nothing will serve ${name}${hasStaged ? " until a staged version is promoted" : ""}.`;
   const text = `${afterwards} The files of version ${version} are deleted for good.`;
-  if (!(await ask(`Remove version ${version} of ${name}?`, text, ["Remove"], { isDangerous: true })).answer) return;
+  if (
+    !(await ask(`Remove version ${version} of ${name}?`, text, ["Remove"], { isDangerous: true }))
+      .answer
+  )
+    return;
   if (isDefault && next) await promote(name, next); // first, in case it does not load
   await change("DELETE", modelPath(name, version));
   return `Removed version ${version} of ${name}.`;

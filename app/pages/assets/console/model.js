@@ -8,12 +8,15 @@ function stateOf({ state, reason }) {
 
 function batchingNote({ reason, batched, batching }) {
   if (!batching) return reason === "loading" ? "" : reason;
-  if (batched) return `${batching.proved ? "Batched" : "Batched where proved safe"}: ${batching.reason}`;
+  if (batched)
+    return `${batching.proved ? "Batched" : "Batched where proved safe"}: ${batching.reason}`;
   return `Not batched: ${batching.proved === false ? batching.reason : "its config or --max-batch says so"}`;
 }
 
 function unusualOptions(options) {
-  const unusual = Object.entries(options ?? {}).filter(([name, value]) => value !== (USUAL_OPTIONS[name] ?? null));
+  const unusual = Object.entries(options ?? {}).filter(
+    ([name, value]) => value !== (USUAL_OPTIONS[name] ?? null),
+  );
   return unusual.map(([name, value]) => `${name}=${value}`).join(" ");
 }
 
@@ -59,9 +62,16 @@ class ModelPanel {
   update(model, spans) {
     [this.#model, this.#spans] = [model, spans];
     const staged = model.staged.map((version) => `version ${version} staged`);
-    const serving = [model.default && `version ${model.default}`, ...(tasksOf(model, model.default) ?? []), ...staged];
+    const serving = [
+      model.default && `version ${model.default}`,
+      ...(tasksOf(model, model.default) ?? []),
+      ...staged,
+    ];
     const { errors } = addCounts(spans);
-    showState(this.#slots.state, !model.default && model.versions.length ? "staged" : stateOf(model));
+    showState(
+      this.#slots.state,
+      !model.default && model.versions.length ? "staged" : stateOf(model),
+    );
     drawRate(this.#slots.spark, spans);
     fill(this.#slots, {
       serving: serving.filter(Boolean).join(" · ") || model.reason,
@@ -81,7 +91,9 @@ class ModelPanel {
     if (!this.root.open) return;
     const model = this.#model;
     const newestFirst = model.details.toReversed();
-    this.#versions.keep(newestFirst.map(({ version }) => version)).forEach((row, at) => showVersion(row, model, newestFirst[at]));
+    this.#versions
+      .keep(newestFirst.map(({ version }) => version))
+      .forEach((row, at) => showVersion(row, model, newestFirst[at]));
     fill(this.#slots, { reason: model.details.length ? "" : model.reason });
     this.#slots.charts.hidden = !model.versions.length;
     drawCharts(this.#slots, this.#spans);

@@ -22,13 +22,20 @@ class ReportForm {
     const fields = [...queryOf(this.root)];
     const shapes = spelled(sizes);
     const differences = [
-      ...fields.filter(([name]) => name.startsWith(VERSUS)).map(([name, value]) => `${name.slice(VERSUS.length)}:${value}`),
-      ...spelled(this.#otherSizes).filter((shape) => !shapes.includes(shape)).map((shape) => `shape:${shape}`),
+      ...fields
+        .filter(([name]) => name.startsWith(VERSUS))
+        .map(([name, value]) => `${name.slice(VERSUS.length)}:${value}`),
+      ...spelled(this.#otherSizes)
+        .filter((shape) => !shapes.includes(shape))
+        .map((shape) => `shape:${shape}`),
     ];
     return new URLSearchParams([
       ...fields.filter(([name]) => !name.startsWith(VERSUS)),
       ...shapes.map((shape) => ["shape", shape]),
-      ...(this.slots.comparison.open ? differences : []).map((difference) => ["versus", difference]),
+      ...(this.slots.comparison.open ? differences : []).map((difference) => [
+        "versus",
+        difference,
+      ]),
     ]);
   }
 

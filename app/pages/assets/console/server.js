@@ -1,15 +1,22 @@
 // Calls to the server, with the keys that the user gave. Paths are relative, to work behind a proxy.
 
 const keys = {
-  get reading() { return sessionStorage.getItem("api") || sessionStorage.getItem("admin"); },
-  get managing() { return sessionStorage.getItem("admin") || sessionStorage.getItem("api"); },
+  get reading() {
+    return sessionStorage.getItem("api") || sessionStorage.getItem("admin");
+  },
+  get managing() {
+    return sessionStorage.getItem("admin") || sessionStorage.getItem("api");
+  },
 };
 
 class ServerError extends Error {
   constructor(status, body) {
-    super(status ? (errorIn(body) ?? `The server answered ${status}.`) : "The server does not answer.");
+    super(
+      status ? (errorIn(body) ?? `The server answered ${status}.`) : "The server does not answer.",
+    );
     this.status = status;
-    this.wantsKey = status === 401 || (status === 403 && this.message.includes("needs the admin key"));
+    this.wantsKey =
+      status === 401 || (status === 403 && this.message.includes("needs the admin key"));
   }
 }
 
@@ -24,14 +31,18 @@ function errorIn(body) {
 
 // A header is bytes, and the server compares those of UTF-8.
 function headersFor(key) {
-  return key ? { Authorization: `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}` } : {};
+  return key
+    ? { Authorization: `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}` }
+    : {};
 }
 
 // Gives the response, if that is a success.
 async function call(method, path, { key = keys.reading, body, signal } = {}) {
-  const response = await fetch(path, { method, headers: headersFor(key), body, signal }).catch(() => {
-    throw new ServerError(0);
-  });
+  const response = await fetch(path, { method, headers: headersFor(key), body, signal }).catch(
+    () => {
+      throw new ServerError(0);
+    },
+  );
   if (!response.ok) throw new ServerError(response.status, await response.text());
   return response;
 }
@@ -46,11 +57,13 @@ function put(path, body, { signal, onProgress }) {
     signal.throwIfAborted();
     const request = new XMLHttpRequest();
     request.open("PUT", path);
-    for (const header of Object.entries(headersFor(keys.managing))) request.setRequestHeader(...header);
+    for (const header of Object.entries(headersFor(keys.managing)))
+      request.setRequestHeader(...header);
     request.upload.onprogress = onProgress;
     request.onloadend = () => {
       const { status, responseText } = request;
-      if (status === 200 || status === 201) resolve({ isNew: status === 201, ...JSON.parse(responseText) });
+      if (status === 200 || status === 201)
+        resolve({ isNew: status === 201, ...JSON.parse(responseText) });
       else reject(new ServerError(status, responseText));
     };
     signal.addEventListener("abort", () => request.abort());
@@ -61,7 +74,7 @@ function put(path, body, { signal, onProgress }) {
 // The JSON of each server-sent event, as it comes.
 async function* eventsOf(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let unfinished = ""; ; ) {
+  for (let unfinished = ""; ;) {
     const { value } = await reader.read().catch(() => ({}));
     if (value === undefined) throw new Error("The answer broke off.");
     const events = (unfinished + value).split("\n\n");

@@ -9,7 +9,8 @@ class Sizes {
   constructor({ sizes, inputs }, base = null) {
     this.inputs = inputs;
     this.base = base;
-    for (const [name, size] of Object.entries(sizes)) this.#dimensions.set(name, this.#add("size", name, size));
+    for (const [name, size] of Object.entries(sizes))
+      this.#dimensions.set(name, this.#add("size", name, size));
     for (const { name, axes } of inputs) {
       if (!axes) this.#shapes.set(name, this.#add("shape", `shape of ${name}`, 1));
     }
@@ -24,8 +25,15 @@ class Sizes {
   }
 
   shapeOf({ name, axes }) {
-    if (!axes) return this.#shapes.get(name).value.match(/\d+/g)?.map(Number) ?? this.base?.shapeOf({ name }) ?? [];
-    return axes.map((terms) => sum(terms.map((term) => (typeof term === "string" ? this.#sizeOf(term) : term))));
+    if (!axes)
+      return (
+        this.#shapes.get(name).value.match(/\d+/g)?.map(Number) ??
+        this.base?.shapeOf({ name }) ??
+        []
+      );
+    return axes.map((terms) =>
+      sum(terms.map((term) => (typeof term === "string" ? this.#sizeOf(term) : term))),
+    );
   }
 
   #sizeOf(name) {

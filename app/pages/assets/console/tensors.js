@@ -5,12 +5,20 @@ const MOST_VALUES_SHOWN = 12;
 
 // A decoder has dozens of caches. So many tensors that are alike make one group, and one row.
 function groupAlike(tensors, kindOf) {
-  const kinds = Map.groupBy(tensors, (tensor) => JSON.stringify([tensor.name.split(/\d/)[0], kindOf(tensor)]));
-  return [...kinds.values()].flatMap((alike) => (alike.length > MOST_ALIKE_LISTED ? [alike] : alike.map((one) => [one])));
+  const kinds = Map.groupBy(tensors, (tensor) =>
+    JSON.stringify([tensor.name.split(/\d/)[0], kindOf(tensor)]),
+  );
+  return [...kinds.values()].flatMap((alike) =>
+    alike.length > MOST_ALIKE_LISTED ? [alike] : alike.map((one) => [one]),
+  );
 }
 
 function tensorRow(template, [{ name, datatype }, ...others]) {
-  return stamp(template, { name, datatype, others: others.length ? `and ${others.length} like it` : "" });
+  return stamp(template, {
+    name,
+    datatype,
+    others: others.length ? `and ${others.length} like it` : "",
+  });
 }
 
 function formatShape(shape) {
@@ -27,16 +35,25 @@ function countValues(text, name) {
   throw new Error(`The values of ${name} must be JSON's, with commas between: 1, 2.5 or "a", "b".`);
 }
 
+function formatValue(value) {
+  const isFraction = typeof value === "number" && !Number.isInteger(value);
+  return JSON.stringify(isFraction ? Number(value.toPrecision(4)) : value);
+}
+
 function outputRow(alike) {
   const row = tensorRow("output", alike);
   const { shape, data } = alike[0];
-  const spelled = (value) => JSON.stringify(Number.isFinite(value) && value % 1 ? Number(value.toPrecision(4)) : value);
   const isCut = data.length > MOST_VALUES_SHOWN;
-  fill(row, { shape: formatShape(shape), values: data.slice(0, MOST_VALUES_SHOWN).map(spelled).join(", ") + (isCut ? ", …" : "") });
+  fill(row, {
+    shape: formatShape(shape),
+    values: data.slice(0, MOST_VALUES_SHOWN).map(formatValue).join(", ") + (isCut ? ", …" : ""),
+  });
   if (isCut && data.every(Number.isFinite)) {
     const least = data.reduce((one, other) => Math.min(one, other));
     const most = data.reduce((one, other) => Math.max(one, other));
-    fill(row, { range: `Least ${spelled(least)}. Greatest ${spelled(most)}, at index ${data.indexOf(most)}.` });
+    fill(row, {
+      range: `Least ${formatValue(least)}. Greatest ${formatValue(most)}, at index ${data.indexOf(most)}.`,
+    });
   }
   return row.root;
 }
@@ -46,7 +63,11 @@ class TensorTrial extends Trial {
 
   constructor(subject) {
     super("tensors", subject);
-    for (const alike of groupAlike(subject.sizes.inputs, ({ datatype, axes, value }) => [datatype, axes, value])) {
+    for (const alike of groupAlike(subject.sizes.inputs, ({ datatype, axes, value }) => [
+      datatype,
+      axes,
+      value,
+    ])) {
       const row = tensorRow("input", alike);
       row.values.value = JSON.stringify(alike[0].value);
       row.values.ariaLabel = `Values of ${alike[0].name}`;
@@ -57,7 +78,10 @@ class TensorTrial extends Trial {
 
   request() {
     const { name, status, sizes } = this.subject;
-    return tensorRequest(`${modelPath(name, status.version)}/infer`, sizes.inputs.map((input) => this.#tensor(input)));
+    return tensorRequest(
+      `${modelPath(name, status.version)}/infer`,
+      sizes.inputs.map((input) => this.#tensor(input)),
+    );
   }
 
   #tensor(input) {
@@ -66,14 +90,20 @@ class TensorTrial extends Trial {
     const shape = this.subject.sizes.shapeOf(input);
     fill(row, { shape: formatShape(shape) });
     const values = row.values.value.trim();
-    const [given, count] = [countValues(values, name), shape.reduce((product, size) => product * size, 1)];
-    if (count % given) throw new Error(`${name} holds ${counted(count, "value")}, which ${given} cannot fill evenly.`);
+    const given = countValues(values, name);
+    const count = shape.reduce((product, size) => product * size, 1);
+    if (count % given)
+      throw new Error(
+        `${name} holds ${counted(count, "value")}, which ${given} cannot fill evenly.`,
+      );
     return { name, datatype, shape, values, times: count / given };
   }
 
   async present(response) {
     const { outputs, parameters } = await response.json();
-    this.slots.answer.replaceChildren(...groupAlike(outputs, ({ datatype, shape }) => [datatype, shape]).map(outputRow));
+    this.slots.answer.replaceChildren(
+      ...groupAlike(outputs, ({ datatype, shape }) => [datatype, shape]).map(outputRow),
+    );
     return {
       Queue: formatSeconds(parameters.queue_seconds),
       Compile: formatSeconds(parameters.compile_seconds),

@@ -40,16 +40,25 @@ class EmbedTrial extends TextTrial {
   }
 
   request() {
-    return jsonRequest("v1/embeddings", { model: this.subject.name, input: linesOf(this.slots.texts) });
+    return jsonRequest("v1/embeddings", {
+      model: this.subject.name,
+      input: linesOf(this.slots.texts),
+    });
   }
 
   rows({ data }, texts) {
     return data.map(({ embedding, index }) => {
       const likeness = `Cosine with the first: ${cosine(data[0].embedding, embedding).toFixed(3)}`;
-      const row = stamp("embedding", { text: texts[index], note: index ? likeness : counted(embedding.length, "dimension") });
+      const row = stamp("embedding", {
+        text: texts[index],
+        note: index ? likeness : counted(embedding.length, "dimension"),
+      });
       const drawn = embedding.slice(0, MOST_COMPONENTS_DRAWN);
       const [width, largest] = [1 / drawn.length, Math.max(...drawn.map(Math.abs)) || 1];
-      drawBars(row.bars, drawn.map((value, at) => [at * width, (at + 0.7) * width, value / largest]));
+      drawBars(
+        row.bars,
+        drawn.map((value, at) => [at * width, (at + 0.7) * width, value / largest]),
+      );
       return row.root;
     });
   }
@@ -62,7 +71,11 @@ class RerankTrial extends TextTrial {
 
   request() {
     const { query, texts } = this.slots;
-    return jsonRequest("v1/rerank", { model: this.subject.name, query: query.value, documents: linesOf(texts) });
+    return jsonRequest("v1/rerank", {
+      model: this.subject.name,
+      query: query.value,
+      documents: linesOf(texts),
+    });
   }
 
   rows({ results }, texts) {
@@ -82,7 +95,9 @@ class ClassifyTrial extends TextTrial {
   rows({ data }, texts) {
     return data.map(({ index, probs }) => {
       const row = stamp("classes", { text: texts[index] });
-      const best = [...probs.keys()].sort((one, other) => probs[other] - probs[one]).slice(0, MOST_LABELS_SHOWN);
+      const best = [...probs.keys()]
+        .sort((one, other) => probs[other] - probs[one])
+        .slice(0, MOST_LABELS_SHOWN);
       row.root.append(...best.map((at) => scoreRow(this.subject.status.labels[at], probs[at])));
       return row.root;
     });

@@ -35,7 +35,9 @@ class Trial {
       const began = secondsNow();
       const times = await this.present(await call("POST", path, { body: body(), signal }), began);
       const all = { "Round trip": formatSeconds(secondsNow() - began), ...times };
-      this.slots.times.append(...Object.entries(all).map(([name, value]) => stamp("time", { name, value }).root));
+      this.slots.times.append(
+        ...Object.entries(all).map(([name, value]) => stamp("time", { name, value }).root),
+      );
     } catch (error) {
       this.failed();
       if (!signal.aborted) fill(this.slots, { error: explain(error, "api") });

@@ -1,7 +1,10 @@
 // Figures as people read them.
 
 function formatFigure(value) {
-  return value.toLocaleString("en", value < 100 ? { maximumSignificantDigits: 3 } : { maximumFractionDigits: 0 });
+  return value.toLocaleString(
+    "en",
+    value < 100 ? { maximumSignificantDigits: 3 } : { maximumFractionDigits: 0 },
+  );
 }
 
 function formatBytes(count) {

@@ -3,6 +3,8 @@
 
 const POOLINGS = JSON.parse(byId("upload").dataset.poolings);
 const MOST_FILES_NAMED = 6;
+const BUSY = "Another upload is under way. Wait for it or cancel it, and then try again.";
+const NO_MODEL = "There is no .onnx file yet. Drop one, and it goes with any files that are here.";
 
 class Cancelled extends Error {}
 
@@ -19,7 +21,10 @@ class Uploader {
 
   constructor() {
     const { root, files, folder, chooseFiles, chooseFolder, cancel, clear } = this.#slots;
-    for (const [button, picker] of [[chooseFiles, files], [chooseFolder, folder]]) {
+    for (const [button, picker] of [
+      [chooseFiles, files],
+      [chooseFolder, folder],
+    ]) {
       button.addEventListener("click", () => picker.click());
       picker.addEventListener("change", () => {
         this.#receive(pickedFiles(picker.files));
@@ -47,7 +52,7 @@ class Uploader {
   }
 
   offerVersionOf(name) {
-    if (this.#running) return notify("Another upload is under way. Wait for it, or cancel it.", "warn");
+    if (this.#running) return notify(BUSY, "warn");
     this.#reset();
     this.#slots.name.value = name;
     this.#say(`Drop or choose the files of the next version of ${name}.`);
@@ -55,26 +60,30 @@ class Uploader {
   }
 
   #receive(found) {
-    if (this.#running) return notify("Another upload is under way. Wait for it or cancel it, and then drop these again.", "warn");
+    if (this.#running) return notify(BUSY, "warn");
     this.#parcel.add(found);
     this.#upload();
   }
 
   async #upload() {
-    if (!this.#parcel.models.length) return this.#say("There is no .onnx file yet. Drop one, and it goes with any files that are here.", "warn");
+    if (!this.#parcel.models.length) return this.#say(NO_MODEL, "warn");
     const { signal } = (this.#running = new AbortController());
     try {
-      const { name, version, isStaged } = await this.#deploy();
+      const { name, version, serves } = await this.#deploy();
       const labels = await this.#parcel.unusedLabels();
-      let text = isStaged ? `Staged version ${version} of ${name}.` : `Serving ${name}, version ${version}.`;
-      if (labels.length) text += ` ${labels.join(", ")} has no effect, as no config.pbtxt names it as an output's label_filename.`;
+      let text = serves
+        ? `Serving ${name}, version ${version}.`
+        : `Staged version ${version} of ${name}.`;
+      if (labels.length)
+        text += ` ${labels.join(", ")} has no effect, as no config.pbtxt names it as an output's label_filename.`;
       this.#reset();
       this.#running = null;
       this.#say(text, labels.length ? "warn" : "good");
       await reveal(name, version);
     } catch (error) {
       this.#running = null;
-      if (error instanceof Cancelled || signal.aborted) this.#say("Cancelled. What serves has not changed.");
+      if (error instanceof Cancelled || signal.aborted)
+        this.#say("Cancelled. What serves has not changed.");
       else this.#say(explain(error, "admin"), "bad");
     }
   }
@@ -90,11 +99,15 @@ class Uploader {
     const version = await this.#stage(name);
     const model = await findModel(name);
     this.#running.signal.throwIfAborted();
-    if (!mayServe || model.default === version) return { name, version, isStaged: model.default !== version };
-    // The yes was to replace what served then.
-    if (model.default !== (before?.default ?? null)) return { name, version, isStaged: !(await offerPromotion(model, version)) };
-    await promote(name, version);
-    return { name, version, isStaged: false };
+    const serves =
+      model.default === version || (mayServe && (await this.#promote(model, version, before)));
+    return { name, version, serves };
+  }
+
+  // The yes was to replace what served before. If another version does now, it asks again.
+  #promote(model, version, before) {
+    const isAsItWas = model.default === (before?.default ?? null);
+    return isAsItWas ? promote(model.name, version) : offerPromotion(model, version);
   }
 
   async #stage(name) {
@@ -115,15 +128,23 @@ class Uploader {
     const { bar, status } = this.#slots;
     function onProgress({ loaded, total }) {
       Object.assign(bar, { max: total, value: loaded });
-      status.textContent = loaded < total ? `Sent ${formatBytes(loaded)} of ${formatBytes(total)}` : "Checking and loading…";
+      status.textContent =
+        loaded < total
+          ? `Sent ${formatBytes(loaded)} of ${formatBytes(total)}`
+          : "Checking and loading…";
     }
     onProgress({ loaded: 0, total: this.#parcel.bytes });
-    return put(`${modelPath(name)}?${query}`, this.#parcel.form, { signal: this.#running.signal, onProgress });
+    return put(`${modelPath(name)}?${query}`, this.#parcel.form, {
+      signal: this.#running.signal,
+      onProgress,
+    });
   }
 
   async #askForModel() {
     const text = "There are several ONNX files. The others will be left out.";
-    return (await insist("Which is the model?", text, ["Upload"], { choices: this.#parcel.models.sort() })).picked;
+    return (
+      await insist("Which is the model?", text, ["Upload"], { choices: this.#parcel.models.sort() })
+    ).picked;
   }
 
   async #askToReplace({ name, default: live }) {
@@ -132,12 +153,18 @@ class Uploader {
       : `Nothing serves ${name} now. These files can, or they can be staged until you promote them.`;
     const otherwise = "For a separate model, cancel and type another name.";
     const answers = ["Stage", live ? "Replace" : "Serve"];
-    return (await insist(`There is a model named ${name}`, `${text}\n\n${otherwise}`, answers)).answer !== "Stage";
+    return (
+      (await insist(`There is a model named ${name}`, `${text}\n\n${otherwise}`, answers))
+        .answer !== "Stage"
+    );
   }
 
   #askForPooling(name) {
-    const text = "Its files do not say how the states of a text's tokens become one embedding. The model's card does: most use mean or cls.";
-    return ask(`How does ${name} pool its tokens?`, text, ["Tensors only", "Use this pooling"], { choices: POOLINGS });
+    const text =
+      "Its files do not say how the states of a text's tokens become one embedding. The model's card does: most use mean or cls.";
+    return ask(`How does ${name} pool its tokens?`, text, ["Tensors only", "Use this pooling"], {
+      choices: POOLINGS,
+    });
   }
 
   // Or the next model would get this one's name and options.
@@ -149,10 +176,13 @@ class Uploader {
   #say(text, tone = "quiet") {
     const { root, status, sending, waiting, parcel } = this.#slots;
     const paths = [...this.#parcel.files.keys()];
-    const more = paths.length > MOST_FILES_NAMED ? ` and ${paths.length - MOST_FILES_NAMED} more` : "";
+    const more =
+      paths.length > MOST_FILES_NAMED ? ` and ${paths.length - MOST_FILES_NAMED} more` : "";
     status.textContent = text;
     status.className = tone;
-    parcel.textContent = paths.length ? `${paths.slice(0, MOST_FILES_NAMED).join(", ")}${more} (${formatBytes(this.#parcel.bytes)})` : "";
+    parcel.textContent = paths.length
+      ? `${paths.slice(0, MOST_FILES_NAMED).join(", ")}${more} (${formatBytes(this.#parcel.bytes)})`
+      : "";
     sending.hidden = !this.#running;
     waiting.hidden = Boolean(this.#running) || !paths.length;
     root.scrollIntoView({ block: "nearest" });

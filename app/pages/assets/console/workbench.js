@@ -23,7 +23,9 @@ class Workbench {
   constructor(name) {
     this.root = this.#slots.root;
     this.#subject = { name };
-    this.#slots.version.addEventListener("change", ({ target }) => this.choose({ version: target.value }));
+    this.#slots.version.addEventListener("change", ({ target }) =>
+      this.choose({ version: target.value }),
+    );
   }
 
   choose(choice) {
@@ -44,7 +46,9 @@ class Workbench {
 
     const isDefault = status.version === model.default;
     const tasks = isDefault ? status.tasks : [];
-    const titles = Object.keys(TABS).filter((title) => !TABS[title].task || tasks.includes(TABS[title].task));
+    const titles = Object.keys(TABS).filter(
+      (title) => !TABS[title].task || tasks.includes(TABS[title].task),
+    );
     const shown = titles.includes(this.#chosen.tab) ? this.#chosen.tab : titles[0];
     this.#tabs.keep(titles).forEach(({ radio }, at) => (radio.checked = titles[at] === shown));
     fill(this.#slots, { note: shown === "Tensors" ? whyNoText(status, isDefault) : "" });
@@ -61,7 +65,9 @@ class Workbench {
   #showVersions(ready, status) {
     this.#versions.keep(ready.map(({ version }) => version)).forEach((option) => {
       const { value } = option.root;
-      fill(option, { root: `Version ${value}${value === this.#model.default ? " (default)" : ""}` });
+      fill(option, {
+        root: `Version ${value}${value === this.#model.default ? " (default)" : ""}`,
+      });
     });
     this.#slots.version.value = status.version;
     this.#slots.version.hidden = ready.length < 2;
@@ -89,6 +95,11 @@ class Workbench {
 }
 
 function whyNoText({ tasks, text_reason, example }, isDefault) {
-  if (tasks.length) return isDefault ? "" : "Text goes to the default version. Promote this one to try it with text.";
-  return example.inputs.some(({ name }) => name === "input_ids") ? `It takes no text: ${text_reason}.` : "";
+  if (tasks.length)
+    return isDefault
+      ? ""
+      : "Text goes to the default version. Promote this one to try it with text.";
+  return example.inputs.some(({ name }) => name === "input_ids")
+    ? `It takes no text: ${text_reason}.`
+    : "";
 }
