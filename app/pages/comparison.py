@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from app.pages import answers
-from app.pages.findings import NOT_ESTIMATED, settings
+from app.pages.findings import NOT_ESTIMATED, abridged, settings
 from app.pages.units import BYTES, SECONDS, figure, times
 from engine.profile.records import Profile
 
@@ -39,7 +39,8 @@ _MEASURES = (
 def differences(first: Profile, second: Profile) -> list[Row]:
     """The shapes and the settings in which they differ."""
     names = first.shapes | second.shapes
-    pairs = [(name, first.shapes.get(name, ""), second.shapes.get(name, "")) for name in names]
+    shapes = {name: (first.shapes.get(name, ""), second.shapes.get(name, "")) for name in names}
+    pairs: list[tuple[str, object, object]] = [(name, *it) for name, it in abridged(shapes).items()]
     pairs += [(name, value, settings(second)[name]) for name, value in settings(first).items()]
     return [Row(name, str(one), str(other)) for name, one, other in pairs if one != other]
 

@@ -1,8 +1,10 @@
 """The figures of a profile that the report and the terminal both pick out."""
 
+import re
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import asdict
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from app.pages.units import BYTES, SECONDS, counted, figure, portion
 from engine.options import CompileOptions
@@ -11,7 +13,10 @@ from simulator.chip.target import TARGETS
 
 PHASES = ("compute", "exchange", "sync")
 STEPS_LISTED = 10
+MOST_ALIKE_LISTED = 3
 NOT_ESTIMATED = "unknown"
+
+Sizes = TypeVar("Sizes")
 
 
 class Headline(NamedTuple):
@@ -80,6 +85,20 @@ def caption(profile: Profile) -> str:
     ]
     sizes = dict.fromkeys("x".join(map(str, shape)) for shape in profile.shapes.values() if shape)
     return ", ".join([*unusual, *sizes, counted(profile.ipus, f"{profile.target} IPU")])
+
+
+def abridged(inputs: Mapping[str, Sizes]) -> dict[str, Sizes]:
+    """A decoder has dozens of caches. Many that are numbered alike and sized alike are one."""
+    kinds = defaultdict(list)
+    for name, sizes in inputs.items():
+        kinds[re.split(r"\d", name)[0], str(sizes)].append(name)
+    listed = {}
+    for names in kinds.values():
+        if len(names) > MOST_ALIKE_LISTED:
+            listed[f"{names[0]} and {len(names) - 1} like it"] = inputs[names[0]]
+        else:
+            listed |= {name: inputs[name] for name in names}
+    return listed
 
 
 def breakdown(profile: Profile) -> dict[str, int]:

@@ -94,7 +94,7 @@ def _parts(review: Review, name: str) -> Iterator[RenderableType]:
 def _subject(profile: Profile, name: str) -> Text:
     return _lines(
         _text(name, "bold"),
-        _text("  ".join(f"{input} {shape}" for input, shape in profile.shapes.items())),
+        _text("  ".join(f"{x} {shape}" for x, shape in findings.abridged(profile.shapes).items())),
         _text(" ".join(map("=".join, findings.settings(profile).items())), "dim"),
     )
 

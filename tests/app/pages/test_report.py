@@ -140,3 +140,14 @@ def test_figures_beyond_64_bits_are_still_drawn():
     page = report_of(profile, "mlp")
     assert area(section(page, "tiles"), "over") > 0.5
     assert area(section(page, "timeline"), "compute") > 0
+
+
+def test_many_inputs_that_are_alike_are_listed_once():
+    pasts = [f"past{layer}" for layer in range(5)]
+    inputs = ", ".join(f"float[N, 2] {name}" for name in ["x", *pasts])
+    model = parse(f"({inputs}) => (float[N, 2] y) {{ y = Sum(x, {', '.join(pasts)}) }}")
+    reviews = [Review(profile_of(model, dict.fromkeys(["x", *pasts], (n, 2)))) for n in (1, 4)]
+    page = render_report(reviews, "net", None)
+    assert "<code>x [1, 2]</code>" in page
+    assert page.count("past0 and 4 like it") == 2  # in the heading, and among the differences
+    assert "past3 [" not in page
