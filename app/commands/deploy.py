@@ -12,8 +12,8 @@ from typer import Argument, Option
 
 from app.commands.flags import fail, read_flags, with_flags
 from app.commands.remote import DEFAULT_URL, AdminKey, Remote, Url
-from app.commands.samples import Sample, tensor_request, text_request
 from app.commands.sources import gather
+from app.commands.suggestions import Suggestion, tensor_request, text_request
 from app.protocol.example import Example
 from app.protocol.schemas import UploadOptions
 from app.repository.names import check_model_name
@@ -78,7 +78,7 @@ def _upload(server: Remote, name: str, files: dict[str, Path], options: dict[str
 
 def _report(
     model: dict[str, Any], listed: dict[str, Any], has_text_files: bool, url: str
-) -> Sample:
+) -> Suggestion:
     """Say what became of the upload, and return a request that it will answer."""
     name, version = model["name"], model["version"]
     details = {detail["version"]: detail for detail in listed["details"]}[version]

@@ -40,6 +40,10 @@ class Job:
     started_ns: int = 0  # when it became the first of its device's jobs
     abandoned_at: float = math.inf  # since when it has been running for nobody
 
+    @property
+    def age_seconds(self) -> float:
+        return (time.monotonic_ns() - self.started_ns) / 1e9
+
 
 class Listener(Protocol):
     def device_ready(self) -> None: ...

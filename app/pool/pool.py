@@ -6,11 +6,12 @@ from collections.abc import Callable, Coroutine, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+from app.pool.delivery import Reply
 from app.pool.errand import Errand
 from app.pool.messages import Inspect, Probe
 from app.pool.model import PooledModel
 from app.pool.queue import Request
-from app.pool.scheduler import Reply, Scheduler
+from app.pool.scheduler import Scheduler
 from app.pool.settings import ModelSpec, PoolSettings
 from app.pool.stats import DeviceStatus
 from engine.batching.execution import Call, Tensors
@@ -120,7 +121,8 @@ class Pool:
             raise
         if timeout or policy.default_timeout:
             seconds = min(filter(None, (timeout, policy.default_timeout)))
-            act = self._scheduler.demote if policy.delay_on_timeout else self._scheduler.expire
+            turns = self._scheduler.turns
+            act = turns.demote if policy.delay_on_timeout else turns.expire
             request.timer = self._loop.call_later(seconds, act, model, request)
         return future
 
@@ -214,7 +216,7 @@ class Pool:
     def _enqueue(self, model: PooledModel, request: Request) -> asyncio.Future[Any]:
         model.unfinished.add(request.future)
         request.future.add_done_callback(partial(self._on_done, model, request))
-        self._scheduler.enqueue(model, request)
+        self._scheduler.turns.enqueue(model, request)
         return request.future
 
     def _on_done(self, model: PooledModel, request: Request, future: asyncio.Future[Any]) -> None:
@@ -226,7 +228,7 @@ class Pool:
             for device in self._scheduler.devices:
                 device.caches.release(request)
         if future.cancelled():
-            self._scheduler.withdraw(model, request)
+            self._scheduler.turns.withdraw(model, request)
             if request.is_inference:
                 model.stats.add_failure("CANCELED", time.monotonic_ns() - request.arrived_ns)
 
@@ -243,7 +245,7 @@ class Pool:
         for future in model.unfinished:
             future.cancel()
         for request in list(model.queue):
-            self._scheduler.withdraw(model, request)
+            self._scheduler.turns.withdraw(model, request)
         for device in self._scheduler.devices:
             if model in device.residents:
                 device.drop(model)

@@ -48,6 +48,10 @@ class Request:
     def is_sequence(self) -> bool:
         return isinstance(self.work, Generation)
 
+    def settle(self, value: object) -> None:
+        if not self.future.done():
+            self.future.set_result(value)
+
 
 class RequestQueue:
     """First in, first out within each priority level."""

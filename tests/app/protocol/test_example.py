@@ -4,7 +4,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from app.commands.samples import tensor_request
+from app.commands.suggestions import tensor_request
 from app.protocol.example import example_of
 from engine.datatypes import DTYPES
 from engine.frontend.load import load_model

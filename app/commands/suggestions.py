@@ -18,7 +18,7 @@ _TEXT_REQUESTS: dict[Task, tuple[str, dict[str, Any]]] = {
 }
 
 
-class Sample(NamedTuple):
+class Suggestion(NamedTuple):
     path: str
     body: str
     is_piped: bool = False  # `body` is a command that prints the body
@@ -33,12 +33,12 @@ class Sample(NamedTuple):
         return f"{curl} -d {shlex.quote(self.body)}"
 
 
-def text_request(name: str, task: Task) -> Sample:
+def text_request(name: str, task: Task) -> Suggestion:
     path, fields = _TEXT_REQUESTS[task]
-    return Sample(path, json.dumps({"model": name, **fields}))
+    return Suggestion(path, json.dumps({"model": name, **fields}))
 
 
-def tensor_request(name: str, version: str, example: Example) -> Sample:
+def tensor_request(name: str, version: str, example: Example) -> Suggestion:
     path = f"/v2/models/{name}/versions/{version}/infer"
     tensors = []
     for input in example.inputs:
@@ -47,8 +47,8 @@ def tensor_request(name: str, version: str, example: Example) -> Sample:
         tensors.append((heading, input.value, prod(shape)))
     if all(count <= MOST_VALUES_SPELLED_OUT for _, _, count in tensors):
         inputs = [heading | {"data": [value] * count} for heading, value, count in tensors]
-        return Sample(path, json.dumps({"inputs": inputs}))
+        return Suggestion(path, json.dumps({"inputs": inputs}))
     # An image's values would not fit on a command line.
     sources = [f"dict({heading}, data=[{value!r}] * {count})" for heading, value, count in tensors]
     script = f"import json; print(json.dumps(dict(inputs=[{', '.join(sources)}])))"
-    return Sample(path, f"python3 -c {shlex.quote(script)}", is_piped=True)
+    return Suggestion(path, f"python3 -c {shlex.quote(script)}", is_piped=True)
