@@ -3,6 +3,7 @@
 from app.pool.delivery import Reply
 from app.pool.errand import Errand
 from app.pool.model import PooledModel
+from app.pool.parcel import Parcel
 from app.pool.pool import Pool
 from app.pool.settings import ModelSpec, PoolSettings, QueuePolicy, Scheduling
 from app.pool.stats import DeviceStatus, ModelStats, Times
@@ -12,6 +13,7 @@ __all__ = [
     "Errand",
     "ModelSpec",
     "ModelStats",
+    "Parcel",
     "Pool",
     "PoolSettings",
     "PooledModel",

@@ -62,7 +62,7 @@ class Drop:
 
 @dataclass(frozen=True)
 class Inspect:
-    """Answered with the record that `view` names. `device` holds what-if arguments for `Device`."""
+    """Answered with a `Parcel` of that `view`. `device` holds what-if arguments for `Device`."""
 
     model: int
     view: Literal["profile", "review", "advice", "graph"]

@@ -10,6 +10,7 @@ from app.pool.delivery import Reply
 from app.pool.errand import Errand
 from app.pool.messages import Inspect, Probe
 from app.pool.model import PooledModel
+from app.pool.parcel import Parcel
 from app.pool.queue import Request
 from app.pool.scheduler import Scheduler
 from app.pool.settings import ModelSpec, PoolSettings
@@ -155,10 +156,10 @@ class Pool:
         device: Mapping[str, Any] | None = None,
         options: CompileOptions | None = None,
         sweep: bool = False,
-    ) -> "Profile":
+    ) -> "Parcel[Profile]":
         """`device` and `options` are what-ifs. `sweep` adds the figures at other batch sizes."""
         task = Inspect(model.id, "profile", shapes, device or {}, options, sweep=sweep)
-        return cast("Profile", await self._accept(model, self._request(task)))
+        return cast("Parcel[Profile]", await self._accept(model, self._request(task)))
 
     async def review(
         self,
@@ -167,15 +168,15 @@ class Pool:
         device: Mapping[str, Any],
         options: CompileOptions,
         sweep: bool,
-    ) -> "Review":
+    ) -> "Parcel[Review]":
         task = Inspect(model.id, "review", shapes, device, options, sweep=sweep)
-        return cast("Review", await self._accept(model, self._request(task)))
+        return cast("Parcel[Review]", await self._accept(model, self._request(task)))
 
     async def advise(
         self, model: PooledModel, shapes: Shapes, device: Mapping[str, Any], bounds: "Bounds"
-    ) -> "Advice":
+    ) -> "Parcel[Advice]":
         task = Inspect(model.id, "advice", shapes, device, None, bounds)
-        return cast("Advice", await self._accept(model, self._request(task)))
+        return cast("Parcel[Advice]", await self._accept(model, self._request(task)))
 
     async def graph(
         self,
@@ -183,9 +184,9 @@ class Pool:
         shapes: Shapes,
         device: Mapping[str, Any] | None = None,
         options: CompileOptions | None = None,
-    ) -> "GraphView":
+    ) -> "Parcel[GraphView]":
         task = Inspect(model.id, "graph", shapes, device or {}, options)
-        return cast("GraphView", await self._accept(model, self._request(task)))
+        return cast("Parcel[GraphView]", await self._accept(model, self._request(task)))
 
     @property
     def has_devices(self) -> bool:

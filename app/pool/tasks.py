@@ -29,6 +29,7 @@ from app.pool.messages import (
     Task,
     Tokenize,
 )
+from app.pool.parcel import Parcel
 from app.pool.settings import ModelSpec, PoolSettings
 from app.pool.text_tasks import TextSide
 from engine.batching.ruling import Ruling
@@ -194,18 +195,18 @@ class Workbench:
         modified = stamp.modified_ns // 10**9
         return Description(signature, model.weight_bytes, ruling, text.description, files, modified)
 
-    def _inspect(self, task: Inspect) -> Any:
+    def _inspect(self, task: Inspect) -> Parcel[Any]:
         compiled = self._runners[task.model].compiled
         if task.device or task.options not in (None, compiled.options):
             device = self._make_device(**task.device)
             compiled = CompiledModel(compiled.model, device, task.options or compiled.options)
         if task.view == "graph":
-            return view_graph(compiled, task.shapes)
+            return Parcel(view_graph(compiled, task.shapes))
         if task.view == "advice":
-            return advise(compiled, task.shapes, task.bounds)
+            return Parcel(advise(compiled, task.shapes, task.bounds))
         if task.view == "review":
-            return review(compiled, task.shapes, sweep=task.sweep)
-        return (sweep_batches if task.sweep else profile_model)(compiled, task.shapes)
+            return Parcel(review(compiled, task.shapes, sweep=task.sweep))
+        return Parcel((sweep_batches if task.sweep else profile_model)(compiled, task.shapes))
 
     def _infer(self, task: Infer) -> Inferred:
         if self._progress.is_recalled:

@@ -255,3 +255,18 @@ def test_a_slow_reader_is_not_dropped(tmp_path):
             for _ in response.iter_raw(4 * MB):
                 time.sleep(0.25)
         assert response.num_bytes_downloaded > 40 * MB
+
+
+def test_the_records_of_a_long_graph_are_written_by_a_coder(tmp_path):
+    nodes = 5000
+    chain = " ".join(f"v{at + 1} = Tanh(v{at})" for at in range(nodes))
+    with serving(tmp_path) as server:
+        server.put("long", parse(f"(float[2] v0) => (float[2] v{nodes}) {{ {chain} }}"))
+        server.get("/v2/models/add/profile")
+        assert coders(server) == []
+        assert len(server.get("/v2/models/long/graph", optimize=False)["nodes"]) == nodes
+        assert len(coders(server)) == 1
+        assert len(server.get("/v2/models/long/profile", optimize=False)["steps"]) == nodes
+        page = server.http.get("/v2/models/long/report?optimize=false")
+        assert page.headers["content-type"] == "text/html; charset=utf-8"
+        assert "5,000 steps" in page.text

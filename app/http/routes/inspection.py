@@ -1,16 +1,15 @@
 """A model's graph, profile and advice, for any shapes, device and options. Nothing is run."""
 
-import asyncio
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Query
-from fastapi.responses import HTMLResponse
+from fastapi.responses import Response
 from pydantic import Field
 
+from app.http.records import json_reply, report_reply
 from app.http.routes.dependencies import App, ServedVersion
-from app.pages.report import render_report
-from app.pool import Pool
+from app.pool import Parcel, Pool
 from app.protocol.what_if import Configuration, Subject, parse_versus
 from app.repository.served import Served
 from engine.options import CompileOptions
@@ -46,14 +45,14 @@ class Inspector:
     options: CompileOptions
     sweep: bool
 
-    async def graph(self) -> GraphView:
+    async def graph(self) -> Parcel[GraphView]:
         return await self.pool.graph(self.served.model, self.shapes, self.device, self.options)
 
-    async def profile(self) -> Profile:
+    async def profile(self) -> Parcel[Profile]:
         model = self.served.model
         return await self.pool.profile(model, self.shapes, self.device, self.options, self.sweep)
 
-    async def review(self) -> Review:
+    async def review(self) -> Parcel[Review]:
         model = self.served.model
         return await self.pool.review(model, self.shapes, self.device, self.options, self.sweep)
 
@@ -77,35 +76,36 @@ async def _inspector(
 Inspection = Annotated[Inspector, Depends(_inspector)]
 
 
-@router.get("/graph")
-async def graph(inspection: Inspection) -> GraphView:
+@router.get("/graph", response_model=GraphView)
+async def graph(inspection: Inspection, app: App) -> Response:
     """The device program. Its operators and names are diagnostic, and may change."""
-    return await inspection.graph()
+    return await json_reply(await inspection.graph(), app.bodies)
 
 
-@router.get("/profile")
-async def profile(inspection: Inspection) -> Profile:
+@router.get("/profile", response_model=Profile)
+async def profile(inspection: Inspection, app: App) -> Response:
     """Estimates of cycles and memory on the IPU, whether or not the model fits."""
-    return await inspection.profile()
+    return await json_reply(await inspection.profile(), app.bodies)
 
 
-@router.get("/advice")
-async def advice(query: Annotated[AdviceQuery, Query()], served: ServedVersion, app: App) -> Advice:
+@router.get("/advice", response_model=Advice)
+async def advice(
+    query: Annotated[AdviceQuery, Query()], served: ServedVersion, app: App
+) -> Response:
     """The few choices of IPUs, precision, memory proportion and batch that are worth having."""
     bounds = Bounds(max_ipus=query.max_ipus, max_latency=query.max_latency)
     shapes = query.shapes(served.model.signature, implies_batch=True)
-    return await app.pool.advise(served.model, shapes, query.device, bounds)
+    advised = await app.pool.advise(served.model, shapes, query.device, bounds)
+    return await json_reply(advised, app.bodies)
 
 
 @router.get("/report", responses={200: {"content": {"text/html": {}}}})
 async def report(
     query: Annotated[ReportQuery, Query()], served: ServedVersion, app: App
-) -> HTMLResponse:
+) -> Response:
     """The profile and its advice as a web page, or two of them side by side."""
     inspectors = [first := await _inspector(query, served, app)]
     if query.versus:
         inspectors.append(first.changed(parse_versus(query.versus)))
     reviews = [await inspector.review() for inspector in inspectors]
-    return HTMLResponse(
-        await asyncio.to_thread(render_report, reviews, served.name, served.version)
-    )
+    return await report_reply(reviews, served.name, served.version, app.bodies)

@@ -273,7 +273,7 @@ async def test_compiles_and_cache_hits_are_counted(bench):
 
 async def test_a_profile_takes_a_what_if_device(bench):
     model, shapes = await bench.load(), {"x": (64, 8192)}
-    assert (await bench.pool.profile(model, shapes)).fits
-    assert not (await bench.pool.profile(model, shapes, device={"tiles_per_ipu": 1})).fits
+    assert (await bench.pool.profile(model, shapes)).open().fits
+    assert not (await bench.pool.profile(model, shapes, device={"tiles_per_ipu": 1})).open().fits
     with pytest.raises(InvalidOption, match="mk9"):
         await bench.pool.graph(model, {"x": (1, 2)}, device={"target": "mk9"})
