@@ -61,9 +61,8 @@ def tile_quantised_products(program: Program, processor: Processor) -> Program:
 def _may_be_quantised(node: Node) -> bool:
     if not isinstance(node.primitive, MatMul | Convolution) or not (w := node.inputs[1].constant):
         return False
-    return (w.type.dtype == INT16 or weight_factors(w.storage) is not None) and is_dense_product(
-        node
-    )
+    is_quantised = w.type.dtype == INT16 or weight_factors(w.storage) is not None
+    return is_quantised and is_dense_product(node)
 
 
 def _multiply(
@@ -74,13 +73,13 @@ def _multiply(
     if x.dtype == INT16:
         return _sum_integers(node, levels, weights, processor, steps)
     # A matrix is often stored with its columns first, as a convolution's weights are.
-    is_matrix = isinstance(node.primitive, MatMul)
     swapped = before(SWAP, weights)
     blocks = swapped and before(Reshape(swapped.type.shape), swapped)
     if blocks and (found := weight_factors(blocks)):
         return _by_blocks(node, found, processor, steps)
     found = weight_factors(swapped or weights)
-    scales = found and _per_column(found, 1 if is_matrix and not swapped else 0, node)
+    column_axis = 0 if swapped or isinstance(node.primitive, Convolution) else 1
+    scales = found and _per_column(found, column_axis, node)
     if not found or not scales:
         return None
     centred = derive(SWAP, [found.centred])[0] if swapped else found.centred
