@@ -20,6 +20,7 @@ from simulator.ir.dtypes import FLOAT32, DType
 LANE_BYTES = 4
 MOST_ROWS = 8  # each takes an integer register
 ROW_BYTES = 2 * WORD  # its address, and its bits
+LINE_BITS, PAGE_BITS, STREAM_BITS = 6, 12, 3  # of an address
 PACE_BITS = 8  # of its fraction
 
 Term = Callable[[Register, Register, Register], Register]  # from x, w and a total, the new total
@@ -128,8 +129,11 @@ class Tile:
     def next_weights(self, dtype: DType, per_lane: int = 1) -> list[Register]:
         code, lanes = self.code, self._lanes * per_lane
         size, first, ahead = lanes * dtype.itemsize, self._weights.value, self._ahead.value
-        for line in [0] if self._is_one_of_many else range(0, self.vectors * size, CACHE_LINE):
-            code.prefetch(ahead + line)
+        if self._is_one_of_many:
+            code.prefetch(ahead)
+        else:
+            for line in range(0, self.vectors * size, CACHE_LINE):
+                code.prefetch(_across_pages(ahead + line))
         self._weights.value = first + self.vectors * size
         self._ahead.value = ahead + (self._pace * (self.vectors * size) >> PACE_BITS)
         return [code.load(first + at * size, dtype, lanes) for at in range(self.vectors)]
@@ -165,3 +169,14 @@ class Tile:
         return [
             [self.code.variable(empty) for _ in range(self.vectors)] for _ in range(self._height)
         ]
+
+
+def _across_pages(address: Register) -> Register:
+    """Reorders the lines of eight pages, so that each in turn is in another page. The processor
+    then reads ahead in all eight, and memory gives a sixth more than to a single stream."""
+    line = address >> LINE_BITS
+    page, place = (
+        line & (2**STREAM_BITS - 1),
+        line >> STREAM_BITS & (2 ** (PAGE_BITS - LINE_BITS) - 1),
+    )
+    return address & -(2 ** (PAGE_BITS + STREAM_BITS)) | page << PAGE_BITS | place << LINE_BITS
