@@ -174,9 +174,6 @@ class Tile:
 def _across_pages(address: Register) -> Register:
     """Reorders the lines of eight pages, so that each in turn is in another page. The processor
     then reads ahead in all eight, and memory gives a sixth more than to a single stream."""
-    line = address >> LINE_BITS
-    page, place = (
-        line & (2**STREAM_BITS - 1),
-        line >> STREAM_BITS & (2 ** (PAGE_BITS - LINE_BITS) - 1),
-    )
-    return address & -(2 ** (PAGE_BITS + STREAM_BITS)) | page << PAGE_BITS | place << LINE_BITS
+    line, pages, lines = address >> LINE_BITS, 1 << STREAM_BITS, 1 << PAGE_BITS - LINE_BITS
+    page, place = line & (pages - 1), (line >> STREAM_BITS) & (lines - 1)
+    return (address & -(pages << PAGE_BITS)) | (page << PAGE_BITS) | (place << LINE_BITS)
