@@ -51,14 +51,21 @@ def server(folder):
 @pytest.fixture(scope="module", autouse=True)
 def printed(server, folder):
     script = "\n".join(blocks("sh")).replace("http://127.0.0.1:8000", server.url)
-    command = f'ipuserve() {{ {shlex.join(COMMAND)} "$@" --url {server.url}; }}'
+    script = script.replace("ipuserve deploy", f"ipuserve deploy --url {server.url}")
+    command = f'ipuserve() {{ {shlex.join(COMMAND)} "$@"; }}'
     return output_of("sh", "-ec", f"{command}\n{script}", cwd=folder)
 
 
 def test_the_commands_deploy_embed_and_report(printed, folder):
-    [row] = json.loads(printed.splitlines()[-1])["data"]
+    reply, _ = json.JSONDecoder().raw_decode(printed, printed.rindex('{"model"'))
+    [row] = reply["data"]
     assert_close(np.float32(row["embedding"]), embedding_of([101, 7592, 2088, 102], folder))
     assert "<svg" in (folder / "report.html").read_text()
+
+
+def test_the_commands_print_what_is_shown(printed):
+    shown = re.findall(r"^# (.*?)(?:\.\.\.)?$", "\n".join(blocks("sh")), re.MULTILINE)
+    assert [line in printed for line in shown] == [True, True]
 
 
 def test_the_openai_client_embeds_and_a_long_text_is_cut(server, folder):
@@ -70,7 +77,7 @@ def test_the_openai_client_embeds_and_a_long_text_is_cut(server, folder):
 
 def test_the_python_example(folder):
     [script] = blocks("python")
-    assert output_of(sys.executable, "-c", script, cwd=folder).startswith("fits: True")
+    assert output_of(sys.executable, "-c", script, cwd=folder).startswith("fits; an")
 
 
 @pytest.mark.parametrize("lengths", [[8], [19, 12, 5], [128]])
