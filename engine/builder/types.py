@@ -7,7 +7,6 @@ from onnx import ModelProto, NodeProto, TensorProto, TypeProto, helper
 
 import engine.frontend.ops  # noqa: F401  (registers the lowerings)
 from engine.builder.draft import Draft
-from engine.cache import Cache
 from engine.frontend.annotations import DEBUG_TABLE
 from engine.frontend.external import ExternalData
 from engine.frontend.faults import refusing
@@ -16,7 +15,6 @@ from engine.frontend.order import in_order, names_read
 from engine.frontend.parse import parse_model
 from engine.frontend.registry import element_type
 from engine.frontend.segment import tensor_types
-from engine.frontend.trace import Rules
 from engine.limits import Limits
 from simulator.ir.program import TensorType
 
@@ -91,7 +89,7 @@ def _trace(model: ModelProto) -> dict[str, TypeProto]:
             )
             for symbol, info in zip(parsed.graph.inputs, model.graph.input, strict=True)
         }
-        types = tensor_types(parsed.graph, forms, Rules(Limits(), Cache(0)))
+        types = tensor_types(parsed.graph, forms, Limits())
     return {
         name: helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(it.dtype), it.shape)
         for name, symbol in parsed.names.items()

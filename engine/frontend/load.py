@@ -11,7 +11,6 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto, ValueInfoProto, helper
 
 import engine.frontend.ops  # noqa: F401  (registers the lowerings)
-from engine.cache import Cache
 from engine.errors import InvalidModel, InvalidOption, unreadable
 from engine.frontend.external import ExternalData
 from engine.frontend.faults import refusing
@@ -19,7 +18,6 @@ from engine.frontend.inference import infer_types
 from engine.frontend.model import Graph, Model, OnnxNode, Symbol
 from engine.frontend.parse import checked_text, parse_model
 from engine.frontend.segment import Form, tensor_types
-from engine.frontend.trace import Rules
 from engine.limits import Limits
 from engine.signature import DYNAMIC, Signature, TensorSpec
 from simulator.ir.dtypes import FLOAT32
@@ -151,9 +149,7 @@ def _output_specs(
         inferred = infer_types(proto)
         specs = {s: spec or _spec(inferred.get(s.name)) for s, spec in specs.items()}
     if None in specs.values():
-        types = tensor_types(
-            graph, guessed_forms(graph.inputs, list(inputs.values())), Rules(limits, Cache(0))
-        )
+        types = tensor_types(graph, guessed_forms(graph.inputs, list(inputs.values())), limits)
         for symbol in [symbol for symbol, spec in specs.items() if spec is None]:
             if symbol not in types:
                 raise InvalidModel(f"the type of {symbol.name!r} cannot be inferred; declare it")

@@ -5,11 +5,9 @@ from itertools import accumulate, pairwise
 from math import isqrt
 from operator import attrgetter
 
-from engine.cache import Cache
 from engine.errors import InvalidOption
 from engine.frontend.model import Graph, Model, OnnxNode, Symbol
 from engine.frontend.segment import Form, tensor_types
-from engine.frontend.trace import Rules
 from simulator.ir.program import Mark
 
 MarkOf = Callable[[OnnxNode], Mark]
@@ -68,7 +66,7 @@ def _norm_only(graph: Graph) -> Marks:
 def _standard(model: Model, forms: Forms) -> Marks:
     """In each interval of the schedule, the nodes that are live where least is live are kept."""
     nodes = model.graph.nodes
-    types = tensor_types(model.graph, forms, Rules(model.limits, Cache(0)))
+    types = tensor_types(model.graph, forms, model.limits)
     last_read = {symbol: at for at, node in enumerate(nodes) for symbol in node.reads}
     # A node is live just after its own step, and until its last reader has run.
     ends = [

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from engine.cache import Cache
 from engine.errors import InvalidModel
 from engine.frontend.declared import as_declared
 from engine.frontend.model import Graph, OnnxNode, Symbol
@@ -18,6 +19,7 @@ from engine.frontend.registry import Lowering
 from engine.frontend.replay import find_recording, occasion_of, record, replay
 from engine.frontend.tensor import Tensor
 from engine.frontend.trace import Lowered, Rules, Trace
+from engine.limits import Limits
 from simulator.ir.constant import Constant
 from simulator.ir.errors import DeviceError
 from simulator.ir.program import Mark, Program, TensorType
@@ -101,10 +103,10 @@ def trace_segment(
 
 
 def tensor_types(
-    graph: Graph, forms: Mapping[Symbol, Form], rules: Rules
+    graph: Graph, forms: Mapping[Symbol, Form], limits: Limits
 ) -> dict[Symbol, TensorType]:
     """The type of every tensor that the first segment makes."""
-    scope = Scope(forms, rules)
+    scope = Scope(forms, Rules(limits, Cache(0)))
     scope.lower(graph.nodes)
     scope.trace.finish([])
     return {s: x.value.type for s, x in scope.values.items() if isinstance(x, Tensor)}

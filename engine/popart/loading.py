@@ -5,12 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from engine.cache import Cache
 from engine.errors import InvalidInput, InvalidOption
 from engine.frontend.faults import refusing
 from engine.frontend.model import Graph, Model, OnnxNode, Symbol
 from engine.frontend.segment import tensor_types
-from engine.frontend.trace import Rules
 from engine.popart.tensors import InputShapeInfo, TensorInfo
 from engine.runtime.requests import checked_shapes
 from engine.signature import Signature, TensorSpec
@@ -65,7 +63,7 @@ def with_hints(graph: Graph, by_operator: Mapping[str, Hints]) -> Graph:
 def tensor_infos(model: Model) -> dict[str, TensorInfo]:
     graph = model.graph
     with refusing("compiling the model"), np.errstate(all="ignore"):
-        types = tensor_types(graph, checked_shapes(model, {}), Rules(model.limits, Cache(0)))
+        types = tensor_types(graph, checked_shapes(model, {}), model.limits)
     types |= {symbol: symbol.constant.type for symbol in symbols_read(graph) if symbol.constant}
     return {symbol.name: TensorInfo(type.dtype, type.shape) for symbol, type in types.items()}
 
