@@ -30,12 +30,14 @@ from simulator.primitives.map import Map
 @cache
 def jit_passes(processor: Processor | None = None, *, optimize: bool) -> Sequence[Pass]:
     """numpy's passes, with some in the place of others. What they leave goes numpy's way."""
-    on = partial(partial, processor=processor or host_processor())
+    processor = processor or host_processor()
+    on = partial(partial, processor=processor)
     instead: dict[Pass, list[Pass]] = {
         fold_weights: [],  # until later: merging would hide how a weight was quantised
         merge_projections: [merge_projections, fold_weights],
         respell_rectifiers: [],
-        use_winograd: [],
+        # numpy's transforms gain only on direct products that have narrower vectors.
+        use_winograd: [use_winograd] if processor.lanes < 16 else [],
         widen_integers: [on(tile_quantised_products), widen_integers, on(tile_float_products)],
         take_shortcuts: [partial(take_shortcuts, gelu=ops.gelu_erf)],
         lay_out_weights: [attach_epilogues, on(generate_the_rest), lay_out_weights],

@@ -72,6 +72,13 @@ def test_a_step_that_is_not_covered_goes_numpys_way(processor):
     assert names(model_nodes(model, inputs, processor)) == expected
 
 
+def test_winograd_is_taken_only_beside_narrow_vectors(processor):
+    inputs = {"x": normal(1, 32, 16, 16)}
+    model = model_of("y = Conv<pads = [1, 1, 1, 1]>(x, w)", inputs, w=weight(32, 32, 3, 3))
+    expected = "TiledConvolution" if processor.lanes == 16 else "WinogradConvolution"
+    assert names(model_nodes(model, inputs, processor, tolerance=1e-4)) == [expected]
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 @pytest.mark.parametrize("kernels", ["numpy", "jit"])
 def test_a_server_loads_llvm_only_into_its_workers_and_only_if_asked(tmp_path, kernels):
