@@ -25,6 +25,7 @@ from simulator.ir.program import Node, TensorType, Value
 from simulator.primitives.map import Map, broadcast_shape
 
 BLOCK_ROWS = 8
+SWEEP_LANES = 16  # narrower vectors go in pairs, so that one works while the other waits
 ELEMENT_NANOSECONDS = 0.4  # roughly, for telling whether work is worth a second thread
 SHARED_COLUMNS = 1024
 
@@ -80,7 +81,8 @@ def _generate(processor: Processor, formula: Formula, spacings: tuple[Spacing, .
 class _Writer:
     def __init__(self, processor: Processor, formula: Formula, spacings: Sequence[Spacing]) -> None:
         code = self.code = Callee(processor)
-        self.formula, self.types, self.lanes = formula, formula.types, processor.lanes
+        self.formula, self.types = formula, formula.types
+        self.lanes = min(2 * processor.lanes, SWEEP_LANES)
         count = len(formula.tensors)
         dtypes = [*formula.tensors, *(self.types[tree] for tree in formula.trees)]
         matrices = list(map(code.operand, dtypes, spacings))
@@ -98,13 +100,20 @@ class _Writer:
 
     def write(self) -> Function:
         code = self.code
-        for first in code.range(code.first_row, code.row_stop, BLOCK_ROWS):
-            stop = (first + BLOCK_ROWS).at_most(code.row_stop)
+        for first, stop in self._blocks():
             for reduction, terms in zip(self.formula.reductions, self.terms, strict=True):
                 self._reduce(reduction, terms.starting_at(first), first, stop)
             for row in code.range(first, stop):
                 self._store_outputs(row)
         return code.compile()
+
+    def _blocks(self) -> Iterator[tuple[Register, Register]]:
+        code = self.code
+        if not self.formula.reductions:
+            yield code.first_row, code.row_stop
+            return
+        for first in code.range(code.first_row, code.row_stop, BLOCK_ROWS):
+            yield first, (first + BLOCK_ROWS).at_most(code.row_stop)
 
     def _reduce(self, reduction: Apply, terms: Matrix, first: Register, stop: Register) -> None:
         """Sums are in float64: a long one does not drift, and a flat row's mean is exact."""

@@ -80,11 +80,16 @@ def is_nan(x: Register) -> Register:
 
 
 def maximum(a: Register, b: Register) -> Register:
-    return is_nan(b).where(b, a.at_least(b))
+    return _or_nan_of(b, a.at_least(b))
 
 
 def minimum(a: Register, b: Register) -> Register:
-    return is_nan(b).where(b, a.at_most(b))
+    return _or_nan_of(b, a.at_most(b))
+
+
+def _or_nan_of(bound: Register, x: Register) -> Register:
+    """A sum, since a choice by one number becomes a branch. Adding -0 changes nothing."""
+    return x + is_nan(bound).where(bound, -0.0) if x.dtype.kind == "f" else x
 
 
 def half_scale(x: Register) -> Register:

@@ -51,6 +51,12 @@ def test_arithmetic_on_floats_is_numpys_to_the_bit(processor):
         np.testing.assert_array_equal(got, expected, strict=True)
 
 
+def test_a_bound_keeps_the_sign_of_a_zero_and_passes_on_a_nan(processor):
+    x, bounds = np.float32([-0.0, 0.0] * 20), np.float32([[-1], [np.nan]])
+    for got, _ in both(processor, [ops.maximum(A, B), ops.minimum(A, -B)], x, bounds):
+        assert got[0].tobytes() == x.tobytes() and np.isnan(got[1]).all()
+
+
 @pytest.mark.parametrize("dtype", sorted(WHOLE_TYPES))
 def test_integers_wrap_and_convert_as_in_numpy(processor, dtype):
     rng = np.random.default_rng(0)
