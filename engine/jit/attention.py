@@ -66,9 +66,9 @@ class TiledAttention(Generated):
         products = prod(out.shape[:-1]) * keys * (depth + width)
         schedule = _over_stacks([q, k, v, *others, out], products)
         key_panels, value_panels = (_pack(self.processor, x, schedule) for x in (k, v))
-        height = _tiling(self.processor).height
-        chunk = max(1, SCORE_BYTES // (keys * LANE_BYTES * height)) * height
-        held = schedule.scratch(min(queries, chunk), keys)
+        tiling = _tiling(self.processor)
+        chunk = max(1, SCORE_BYTES // (keys * LANE_BYTES * tiling.height)) * tiling.height
+        held = schedule.scratch(min(queries, chunk), keys + -keys % tiling.width)
         scratch_shapes = len(schedule.scratch_shapes)
         for first in range(0, queries, chunk):
             del schedule.scratch_shapes[scratch_shapes:]  # each chunk takes the last one's
@@ -103,7 +103,9 @@ def _multiply(
     processor: Processor, a: Operand, panels: Operand, out: Operand, rows: range, schedule: Schedule
 ) -> None:
     matrix = a._replace(shape=a.shape[-2:], strides=a.strides[-2:])
-    call = product_call(_tiling(processor), Image.of(matrix), [a, panels, out], IDENTITY, schedule)
+    tiling, is_scratch = _tiling(processor), out.array >= schedule.operand_count
+    copy = None if is_scratch else IDENTITY  # only scratch has room for whole panels
+    call = product_call(tiling, Image.of(matrix), [a, panels, out], copy, schedule)
     schedule.pieces.append(Piece(call, rows, range(out.shape[-1])))
 
 

@@ -28,21 +28,23 @@ LEAST_CHUNK_ROWS, MOST_CHUNK_ROWS = 64, 264
 WIDEST_PANEL = 64
 MANY_TILES = 4  # so many can fetch the widest panel, at a line for each step
 SLAB_ENTRY_BYTES = 5 * WORD  # its weights' size; its runs' ends, with padding and without
+CUT_BYTES = 4 * WORD  # a tile's first row, its height, its function, and which runs it takes
 
 
 def product_call(
     tiling: Tiling,
     image: Image,
     operands: Sequence[Operand],
-    epilogue: Map,
+    epilogue: Map | None,
     schedule: Schedule,
 ) -> Call:
     """The operands are matrices: one with a row for each image, the panels, the epilogue's inputs
-    after the sums, and its output."""
+    after the sums, and its output. With no epilogue the tiles write the output themselves, so its
+    rows must be dense and have room for whole panels."""
     x, panels, *others = operands
     rows = others[-1].shape[-2]
     sums = Operand.dense(SUMS, tiling.format.sum_type, rows, tiling.width)
-    finish = codelet_call(tiling.processor, epilogue, [sums, *others], schedule)
+    finish = codelet_call(tiling.processor, epilogue, [sums, *others], schedule) if epilogue else 0
     arguments = finish, _chunk_rows(tiling, image, rows), *_tables(tiling, image)
     return Call(_driver(tiling.processor), [x, panels, others[-1]], *arguments)
 
@@ -116,17 +118,20 @@ class _Driver:
         self.padding, self.slabs, self.slabs_end = code.arguments(3)
         self.tiles, self.height, self.width = code.arguments(3)
         self.entries = code.stack(MOST_CHUNK_ROWS * ROW_BYTES)
+        self.cuts = code.stack(MOST_CHUNK_ROWS * CUT_BYTES)
         self.sums = code.stack(MOST_CHUNK_ROWS * WIDEST_PANEL * LANE_BYTES)
 
     def write(self) -> Function:
         code = self.code
         for first in code.range(code.first_row, code.row_stop, self.chunk_rows):
             count = (code.row_stop - first).at_most(self.chunk_rows)
+            tile_count = (count + self.height - 1) // self.height
             self._find_rows(first, count)
+            self._cut_tiles(count, tile_count)
             for column in code.range(code.first_column, code.column_stop, self.width):
                 weights = code.variable(self.panels.at(column // self.width, column.like(0)))
                 for slab in code.range(self.slabs, self.slabs_end, SLAB_ENTRY_BYTES):
-                    weights.value = self._take_slab(slab, weights.value, first, count, column)
+                    weights.value = self._take_slab(slab, weights.value, first, tile_count, column)
         return code.compile()
 
     def _find_rows(self, first: Register, count: Register) -> None:
@@ -140,29 +145,39 @@ class _Driver:
             code.store(self.entries + row * ROW_BYTES, address)
             code.store(self.entries + row * ROW_BYTES + WORD, line_bits | bits)
 
-    def _take_slab(
-        self, slab: Register, weights: Register, first: Register, count: Register, column: Register
-    ) -> Register:
-        """Gives the address of the next slab's weights."""
-        code, height, sums_stride = self.code, self.height, self.width * LANE_BYTES
-        is_first, is_last = slab.equals(self.slabs), self.slabs_end.equals(slab + SLAB_ENTRY_BYTES)
-        weight_bytes, tile_count = code.load(slab), (count + height - 1) // height
-        pace = code.constant(1 << PACE_BITS) // tile_count
+    def _cut_tiles(self, count: Register, tile_count: Register) -> None:
+        """Once for all panels: a shallow tile is over so soon that this would show."""
+        code = self.code
         for tile in code.range(0, tile_count):
             row = tile * count // tile_count
-            top, rows = first + row, (tile + 1) * count // tile_count - row
+            rows = (tile + 1) * count // tile_count - row
+            is_one_of_many = (tile_count >= MANY_TILES) & (rows >= self.height - 1)
+            function = code.load(self.tiles + is_one_of_many.where(rows + 1, rows - 1) * WORD)
+            runs_at = self._meets_padding(self.entries + row * ROW_BYTES, rows).where(1, 3) * WORD
+            for at, word in enumerate((row, rows, function, runs_at)):
+                code.store(self.cuts + tile * CUT_BYTES + at * WORD, word)
+
+    def _take_slab(
+        self, slab: Register, weights: Register, first: Register, tiles: Register, column: Register
+    ) -> Register:
+        """Gives the address of the next slab's weights."""
+        code, has_epilogue = self.code, self.epilogue.differs(0)
+        sums_stride = has_epilogue.where(self.width * LANE_BYTES, self.out.row_stride)
+        is_first, is_last = slab.equals(self.slabs), self.slabs_end.equals(slab + SLAB_ENTRY_BYTES)
+        weight_bytes, pace = code.load(slab), code.constant(1 << PACE_BITS) // tiles
+        for tile in code.range(0, tiles):
+            row, rows, function, runs_at = code.words(self.cuts + tile * CUT_BYTES, 4)
+            top, runs = first + row, code.words(slab + runs_at, 2)
             # With one slab, every tile can have the same few lines of the cache.
             sums = self.sums + (is_first & is_last).where(0, row * sums_stride)
-            with code.when(is_last):
+            sums = has_epilogue.where(sums, self.out.at(top, column))
+            with code.when(is_last & has_epilogue):
                 self._prefetch_result(top, top + rows, column)
-            is_one_of_many = (tile_count >= MANY_TILES) & (rows >= height - 1)
-            function = code.load(self.tiles + is_one_of_many.where(rows + 1, rows - 1) * WORD)
             ahead = weights + weight_bytes + (weight_bytes * tile * pace >> PACE_BITS)
             entries = self.entries + row * ROW_BYTES
-            runs = code.words(slab + self._meets_padding(entries, rows).where(1, 3) * WORD, 2)
-            of_sums = column, sums, is_first.astype(INT64)
+            of_sums = column, sums, sums_stride, is_first.astype(INT64)
             code.call(function, weights, ahead, pace, entries, *runs, self.padding, *of_sums)
-            with code.when(is_last):
+            with code.when(is_last & has_epilogue):
                 corner = top * sums_stride + column * LANE_BYTES
                 code.store(code.addresses + SUMS * WORD, sums - corner)
                 column_stop = (column + self.width).at_most(code.column_stop)
@@ -176,6 +191,7 @@ class _Driver:
         return bits.value.differs(0)
 
     def _prefetch_result(self, top: Register, bottom: Register, column: Register) -> None:
+        widest = self.code.processor.widest_tile * self.code.processor.lanes
         for row in self.code.range(top, bottom):
-            for line in range(0, WIDEST_PANEL * LANE_BYTES, CACHE_LINE):
+            for line in range(0, widest * LANE_BYTES, CACHE_LINE):
                 self.code.prefetch(self.out.at(row, column) + line)

@@ -30,6 +30,7 @@ class Format(ABC):
     sum_type: ClassVar[DType] = FLOAT32
     empty_sum: ClassVar[float] = 0
     is_depthwise: ClassVar[bool] = False  # each column reads only its own channel
+    unrolls: ClassVar[bool] = True
 
     @property
     def step(self) -> int:
@@ -153,6 +154,7 @@ class Pairs(Format):
 
     row_type, sum_type = INT16, INT32
     step = 2
+    unrolls = False  # LLVM would regroup the sums of several steps, and run out of registers
 
     @property
     def step_bytes(self) -> int:

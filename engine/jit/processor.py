@@ -37,6 +37,11 @@ class Processor:
         return 32 if self.features & {"avx512bw", "neon"} else 16
 
     @property
+    def widest_tile(self) -> int:
+        """In vectors."""
+        return self.registers // 8
+
+    @property
     def converts_halves(self) -> bool:
         return bool(self.features & {"f16c", "neon"})
 
@@ -73,7 +78,7 @@ def host_processor() -> Processor:
 def _machine(processor: Processor) -> Any:
     features = llvm.get_host_cpu_features()
     features.update({name: name in processor.features for name in features})
+    # Tuned for Zen, LLVM reorders the steps of a tile until its sums wait for each other.
+    name = "generic" if processor.name.startswith("znver") else processor.name
     target = llvm.Target.from_default_triple()
-    return target.create_target_machine(
-        processor.name, features.flatten(), reloc="pic", codemodel="small"
-    )
+    return target.create_target_machine(name, features.flatten(), reloc="pic", codemodel="small")

@@ -57,8 +57,7 @@ def tiling_for(processor: Processor, format: Format, columns: int) -> Tiling:
             1 + 0.6 / tiling.height + 0.2 / tiling.vectors
         )
 
-    widest = processor.registers // 8
-    return min((Tiling(processor, format, n) for n in range(1, widest + 1)), key=cost)
+    return min((Tiling(processor, format, n + 1) for n in range(processor.widest_tile)), key=cost)
 
 
 @lru_cache(maxsize=64)
@@ -78,7 +77,7 @@ class Tile:
 
     def __init__(self, tiling: Tiling, height: int, *, is_one_of_many: bool) -> None:
         self._is_one_of_many = is_one_of_many
-        self.code = Code(tiling.processor, 10)
+        self.code = Code(tiling.processor, 11)
         self.vectors, self._lanes = tiling.vectors, tiling.processor.lanes
         self._format, self._height = tiling.format, height
         weights, ahead, self._pace = self.code.parameters[:3]
@@ -88,7 +87,7 @@ class Tile:
 
     def write(self) -> Function:
         code, format = self.code, self._format
-        rows, runs, runs_end, padding, column, out, is_first = code.parameters[3:]
+        rows, runs, runs_end, padding, column, out, out_stride, is_first = code.parameters[3:]
         shift = column * LANE_BYTES if format.is_depthwise else 0
         for run in code.range(runs, runs_end, len(Run._fields) * WORD):
             offset, taps, length = code.words(run, 3)
@@ -102,7 +101,11 @@ class Tile:
                 self._rows = [start + at for start in starts]
                 format.take_step(self)
         sums = [total for row in self._sums for total in row]
-        places = [out + at * self._lanes * LANE_BYTES for at in range(len(sums))]
+        places = [
+            out + out_stride * row + at * self._lanes * LANE_BYTES
+            for row in range(self._height)
+            for at in range(self.vectors)
+        ]
         with code.when(is_first.equals(0)):
             for total, place in zip(sums, places, strict=True):
                 earlier = code.load(place, format.sum_type, self._lanes)
@@ -118,7 +121,7 @@ class Tile:
         if self._format.is_depthwise:
             yield done
             return
-        if self._is_one_of_many and step == LANE_BYTES:
+        if self._is_one_of_many and step == LANE_BYTES and self._format.unrolls:
             unrolled = 2 if self._lanes == 16 else 4  # a narrower step is over sooner
             done = length & -(unrolled * step)
             for at in code.range(0, done, unrolled * step):
