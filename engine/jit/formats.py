@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from engine.jit.tile import Tile
 
 WORD_BITS = 32
-TWO_TO_23 = 0x4B000000  # as a float32, whose lowest bits then count in ones
 
 
 class Format(ABC):
@@ -104,28 +103,31 @@ class Blocks(Format):
         return self.block * self.bits // 8 + FLOAT32.itemsize * (2 if self.zero is None else 1)
 
     def pack(self, weights: Array, *others: Array) -> Array:
-        """Words of levels, the lowest bits first; before them any zeros, and after them scales."""
+        """Words of signed levels, the lowest bits first; before them any zeros, and then scales."""
         scales, *zeros = others
         shifts = np.arange(0, WORD_BITS, self.bits, dtype=np.uint32)[:, None]
         levels = weights.reshape(len(weights), -1, len(shifts), weights.shape[-1])
-        words = np.bitwise_or.reduce(levels.astype(np.uint32) << shifts, axis=2)
-        offsets = [zero.astype(np.uint32) | TWO_TO_23 for zero in zeros]
+        words = np.bitwise_or.reduce((levels.astype(np.uint32) ^ self._middle) << shifts, axis=2)
+        offsets = [(zero.astype(FLOAT32) - self._middle).view(np.uint32) for zero in zeros]
         return np.concatenate([*offsets, words, scales.view(np.uint32)], axis=1)
 
     def take_step(self, tile: Tile) -> None:
-        # Set in the lowest bits of 2^23, a level needs no conversion: subtracting makes it exact.
-        code, per_word = tile.code, WORD_BITS // self.bits
+        code, per_word, rest = tile.code, WORD_BITS // self.bits, WORD_BITS - self.bits
         if self.zero is None:
             offsets = tile.next_weights(FLOAT32)
-        else:
-            offsets = [code.constant(2**23 + self.zero, FLOAT32)] * tile.vectors
+        else:  # it is usually the middle, and LLVM drops a subtraction of 0
+            offsets = [code.constant(self.zero - self._middle, FLOAT32)] * tile.vectors
         with tile.scaling_sums():
             for first in code.range(0, self.block, per_word):
                 words = tile.next_weights(INT32)
                 for at in range(per_word):
-                    fields = [(w >> at * self.bits) & (2**self.bits - 1) | TWO_TO_23 for w in words]
-                    levels = [f.view(FLOAT32) - z for f, z in zip(fields, offsets, strict=True)]
+                    fields = [w << rest - at * self.bits >> rest for w in words]
+                    levels = [f.astype(FLOAT32) - z for f, z in zip(fields, offsets, strict=True)]
                     tile.accumulate(Register.multiply_add, levels, first + at)
+
+    @property
+    def _middle(self) -> int:
+        return 1 << self.bits - 1
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ each axis, that falls outside the image. Where a run has that bit too, the row r
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
+from itertools import cycle
 from typing import NamedTuple
 
 from engine.jit.builder import CACHE_LINE, WORD, Code, Variable
@@ -19,6 +20,7 @@ from simulator.ir.dtypes import FLOAT32, DType
 
 LANE_BYTES = 4
 MOST_ROWS = 8  # each takes an integer register
+LEAST_SUMS = 4  # with fewer, each term of a block would wait for the one before
 ROW_BYTES = 2 * WORD  # its address, and its bits
 LINE_BITS, PAGE_BITS, STREAM_BITS = 6, 12, 3  # of an address
 PACE_BITS = 8  # of its fraction
@@ -83,6 +85,7 @@ class Tile:
         weights, ahead, self._pace = self.code.parameters[:3]
         self._weights, self._ahead = self.code.variable(weights), self.code.variable(ahead)
         self._sums = self._empty_sums()
+        self._turns = cycle([self._sums])  # the sets of sums that take the terms in turn
         self._rows: list[Register] = []  # where each stands in this step
 
     def write(self) -> Function:
@@ -143,7 +146,7 @@ class Tile:
 
     def accumulate(self, term: Term, weights: list[Register], lane: Register | None = None) -> None:
         """Each row gives 32 bits, its first or those of `lane`, to every column."""
-        for row, sums in zip(self._rows, self._sums, strict=True):
+        for row, sums in zip(self._rows, next(self._turns), strict=True):
             address = row + lane * LANE_BYTES if lane else row
             x = self.code.load(address, self._format.sum_type).spread(self._lanes)
             for w, total in zip(weights, sums, strict=True):
@@ -159,13 +162,15 @@ class Tile:
     @contextmanager
     def scaling_sums(self) -> Iterator[None]:
         """What is accumulated within is multiplied by the weights that follow it."""
-        outer, self._sums = self._sums, self._empty_sums()
+        count = -(-LEAST_SUMS // (self._height * self.vectors))
+        parts = [self._empty_sums() for _ in range(count)]
+        outer, self._turns = self._turns, cycle(parts)
         yield
-        scales = self.next_weights(FLOAT32)
-        for totals, parts in zip(outer, self._sums, strict=True):
-            for total, part, scale in zip(totals, parts, scales, strict=True):
-                total.value = part.value.multiply_add(scale, total.value)
-        self._sums = outer
+        self._turns, scales = outer, self.next_weights(FLOAT32)
+        for part in parts:
+            for totals, sums in zip(self._sums, part, strict=True):
+                for total, x, scale in zip(totals, sums, scales, strict=True):
+                    total.value = x.value.multiply_add(scale, total.value)
 
     def _empty_sums(self) -> list[list[Variable]]:
         empty = self.code.constant(self._format.empty_sum, self._format.sum_type, self._lanes)
