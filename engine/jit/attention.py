@@ -28,6 +28,7 @@ from simulator.primitives.contraction import MatMul
 
 VECTORS = 2  # whatever the number of columns, or a new length would need new code
 SCORE_BYTES = 256 << 10  # that are held at a time
+AHEAD_BYTES = 2 << 10  # a decoder's caches come from memory, in an order that hides their stream
 
 
 @dataclass(frozen=True)
@@ -133,7 +134,9 @@ def _packer(processor: Processor, is_transposed: bool) -> Function:
         """Past the last row it repeats that one, and past the last column it has zeros."""
         mask = code.first_lanes(stop - column, lanes)
         rows = [(row + at).at_most(row_stop - 1) for at in range(lanes)]
-        return [source.load(row, column, lanes, mask) for row in rows]
+        for each in rows:
+            code.prefetch(source.at(each, column) + AHEAD_BYTES)
+        return [source.load(each, column, lanes, mask) for each in rows]
 
     for column in code.range(0, (columns + width - 1) // width * width, lanes):
         for first in code.range(0, depth, lanes):
