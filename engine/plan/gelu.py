@@ -14,9 +14,10 @@ HAS_FAST_TANH = any(
 # minimax for the error of GELU, which is within 3e-7, and less in the tail where GELU is small.
 A, B, C, D, E, F = 0.0162343747, 1.32073253, -7.34091484, 3.56219085, 238.311244, 22.7435166
 
-# erfc(x / √2) is within 3e-7 of P(x)^-16 for positive x (Abramowitz and Stegun, 26.2.19). It is
-# exact at 0, so a small result keeps its digits. The lowest power comes first.
-P = (1, 0.0498673470, 0.0211410061, 0.0032776263, 0.0000380036, 0.0000488906, 0.0000053830)
+# erfc(x / √2) is near P(x)^-16 for positive x, in the form of Abramowitz and Stegun's 26.2.19. The
+# fit is minimax for the error of GELU, which is within 6e-7, and less in the tail. It is exact at
+# 0, so a small result keeps its digits. The lowest power comes first.
+P = (1, 0.0498625949, 0.0211686617, 0.00322528846, 8.06707315e-5, 3.34176286e-5, 7.42130993e-6)
 
 
 def gelu(x: Expr) -> Expr:

@@ -88,6 +88,14 @@ def test_gelu_is_within_its_bound(body, gelu_bound):
     np.testing.assert_allclose(y, exact, rtol=2e-7, atol=gelu_bound)
 
 
+@pytest.mark.usefixtures("gelu_bound")
+def test_gelus_tail_is_close_for_its_size():
+    x = np.linspace(-4.1, -2, 2000, dtype=np.float32)
+    [y] = run_plan(device_program(model_of("y = Gelu(x)", {"x": x})), [x])
+    exact = [v * math.erfc(-v / 2**0.5) / 2 for v in x.tolist()]
+    np.testing.assert_allclose(y, exact, rtol=1e-3, atol=2e-7)
+
+
 def test_gelu_keeps_the_digits_of_small_and_huge_numbers(gelu_bound):
     x = np.float32([*np.geomspace(1e-30, 3e38, 2000), *-np.geomspace(1e-30, 0.5, 2000)])
     [y] = run_plan(device_program(model_of("y = Gelu(x)", {"x": x})), [x])
