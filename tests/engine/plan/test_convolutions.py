@@ -5,6 +5,7 @@ import pytest
 
 from engine import InferenceSession
 from engine.plan.tune import plan_passes, tune
+from simulator import Device
 from simulator.ir.workspace import interpret
 from tests.support.models import assert_close, normal, oracle
 from tests.support.plan import device_program, model_of, plan_steps, run_plan, weight
@@ -105,7 +106,8 @@ def convolved(x, w):
     """The plan's answer and its step, with the answer of the direct sum."""
     program = device_program(model_of("y = Conv(x, w)", {"x": x}, w=w))
     [node] = tune(program).nodes
-    return run_plan(program, [x])[0], node.primitive.name, interpret(program, [x])[0]
+    [direct] = Device().in_turn(interpret, program, [x])  # BLAS's last bits follow its threads
+    return run_plan(program, [x])[0], node.primitive.name, direct
 
 
 @pytest.mark.usefixtures("numpy_kernels")
@@ -114,6 +116,7 @@ def test_winograd_is_really_used_on_an_even_image():
     assert (y != direct).mean() > 0.5
 
 
+@pytest.mark.usefixtures("numpy_kernels")
 @pytest.mark.parametrize(
     ("where", "value"),
     [(np.s_[1, :, 5:8, 6:9], 0), (np.s_[1, 3, 9, 9], 1e5), (np.s_[1, 3, 0, 0], np.nan), (1, 3.3)],
@@ -127,6 +130,7 @@ def test_an_uneven_image_is_convolved_directly(where, value):
     np.testing.assert_array_equal(y, direct)
 
 
+@pytest.mark.usefixtures("numpy_kernels")
 def test_a_loud_channel_that_the_filters_ignore_hides_no_empty_window():
     x, w = normal(1, 32, 18, 18), weight(32, 32, 3, 3)
     x[:, 1:, 5:8, 6:9] = 0
