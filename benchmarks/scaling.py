@@ -29,10 +29,11 @@ def request_of(server, numbers):
     server.infer("request", {"x": np.random.default_rng(0).random(numbers, np.float32)})
 
 
-def used(pids):
-    """CPU seconds and peak resident megabytes, summed over the processes."""
+def used(server):
+    """CPU seconds and peak resident megabytes, summed over the server, its workers and coders."""
+    lists = Path(f"/proc/{server.process.pid}/task").glob("*/children")
     ticks = kilobytes = 0
-    for pid in pids:
+    for pid in [server.process.pid, *(pid for file in lists for pid in file.read_text().split())]:
         ticks += sum(map(int, Path(f"/proc/{pid}/stat").read_text().split(")")[-1].split()[11:13]))
         kilobytes += int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
     return np.array([ticks / os.sysconf("SC_CLK_TCK"), kilobytes / 1000])
@@ -40,10 +41,9 @@ def used(pids):
 
 def cost(send, size):
     with tempfile.TemporaryDirectory() as folder, Server(folder) as server:
-        pids = [server.process.pid, server.get("/v2/devices")["devices"][0]["pid"]]
-        before = used(pids)
+        before = used(server)
         send(server, size)
-        return used(pids) - before
+        return used(server) - before
 
 
 if __name__ == "__main__":
