@@ -158,14 +158,19 @@ class _Driver:
                 code.store(self.cuts + tile * CUT_BYTES + at * WORD, word)
 
     def _take_slab(
-        self, slab: Register, weights: Register, first: Register, tiles: Register, column: Register
+        self,
+        slab: Register,
+        weights: Register,
+        first: Register,
+        tile_count: Register,
+        column: Register,
     ) -> Register:
         """Gives the address of the next slab's weights."""
         code, has_epilogue = self.code, self.epilogue.differs(0)
         sums_stride = has_epilogue.where(self.width * LANE_BYTES, self.out.row_stride)
         is_first, is_last = slab.equals(self.slabs), self.slabs_end.equals(slab + SLAB_ENTRY_BYTES)
-        weight_bytes, pace = code.load(slab), code.constant(1 << PACE_BITS) // tiles
-        for tile in code.range(0, tiles):
+        weight_bytes, pace = code.load(slab), code.constant(1 << PACE_BITS) // tile_count
+        for tile in code.range(0, tile_count):
             row, rows, function, runs_at = code.words(self.cuts + tile * CUT_BYTES, 4)
             top, runs = first + row, code.words(slab + runs_at, 2)
             # With one slab, every tile can have the same few lines of the cache.

@@ -121,13 +121,13 @@ class Blocks(Format):
             for first in code.range(0, self.block, per_word):
                 words = tile.next_weights(INT32)
                 for at in range(per_word):
-                    fields = [w << rest - at * self.bits >> rest for w in words]
+                    fields = [(w << (rest - at * self.bits)) >> rest for w in words]
                     levels = [f.astype(FLOAT32) - z for f, z in zip(fields, offsets, strict=True)]
                     tile.accumulate(Register.multiply_add, levels, first + at)
 
     @property
     def _middle(self) -> int:
-        return 1 << self.bits - 1
+        return 1 << (self.bits - 1)
 
 
 @dataclass(frozen=True)
