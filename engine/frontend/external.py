@@ -2,11 +2,12 @@
 
 import mmap
 import os
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple, Self
 from weakref import WeakValueDictionary
 
-from engine.errors import InvalidModel
+from engine.errors import InvalidModel, Unavailable
 
 
 class Stamp(NamedTuple):
@@ -54,6 +55,8 @@ class ExternalData:
 
     def map(self, path: Path) -> mmap.mmap:
         if (pages := self.mapped.get(path)) is None:
-            with path.open("rb") as file:
+            with path.open("rb") as file, suppress(ValueError):  # it has just been emptied
                 pages = self.mapped[path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        if pages is None or len(pages) != self.stamps[path].size:
+            raise Unavailable(f"the file {path.name!r} changed while it was being read")
         return pages

@@ -114,8 +114,6 @@ class Weights:
             self._seen.add(stamp.inode)
             self._invented_bytes -= size
         start, pages = int(offset), self._external_data.map(path)
-        if len(pages) != size:
-            raise Unavailable(f"the file {location!r} changed while it was being read")
         if needed == type.nbytes and start % type.dtype.alignment == 0:
             return _mapped(pages, start, type)
         self._invent(needed, tensor.name)  # many tensors may name the same bytes
