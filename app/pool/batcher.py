@@ -71,6 +71,8 @@ class Batcher:
         """Groups from the front of the queue, while there is room. The first always goes."""
         waiting = self._queue.first_calls(max(LOOKAHEAD, self.max_samples))
         groups = [self._next_group(waiting, share)]
+        if len(groups[0]) > 1 and _are_alike_tensors(waiting):
+            return _batch(groups)  # the rest do better to merge with those who come next
         compilable = int(JOINED_COMPILE_SECONDS / max(self._compile_seconds, 1e-6))
         room = min(share, self._most_joined, compilable) - len(groups[0])
         rows = JOINED_ROWS - self._rows(groups[0])
@@ -135,6 +137,10 @@ class Batcher:
 def _batch(groups: list[list[Request]]) -> Batch:
     requests = [request for group in groups for request in group]
     return Batch(requests, list(map(len, groups)) if len(requests) > 1 else [])
+
+
+def _are_alike_tensors(requests: Sequence[Request]) -> bool:
+    return all(other.kind == requests[0].kind and other.tokens is None for other in requests)
 
 
 def _elements(request: Request) -> int:

@@ -56,6 +56,11 @@ async def test_mixed_lengths_are_joined_and_equal_ones_merged_as_well(bench, job
         assert_close(reply.outputs["y"], np.tanh(of_length(length)["x"] @ WEIGHTS["w"]))
 
 
+async def test_what_is_left_of_equal_lengths_waits_to_merge(bench, jobs):
+    await serve(bench, [3] * 12, jobs)
+    assert jobs == [[3] * 8, [3] * 4]
+
+
 async def test_a_joined_run_is_bounded_by_its_rows_and_by_the_batch_limit(bench, jobs):
     await serve(bench, [150, 151, 152, 4, JOINED_ROWS], jobs)
     assert jobs == [[150, 151], [152, 4], []]
