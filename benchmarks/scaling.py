@@ -31,9 +31,8 @@ def request_of(server, numbers):
 
 def used(server):
     """CPU seconds and peak resident megabytes, summed over the server, its workers and coders."""
-    lists = Path(f"/proc/{server.process.pid}/task").glob("*/children")
     ticks = kilobytes = 0
-    for pid in [server.process.pid, *(pid for file in lists for pid in file.read_text().split())]:
+    for pid in [server.process.pid, *server.child_pids()]:
         ticks += sum(map(int, Path(f"/proc/{pid}/stat").read_text().split(")")[-1].split()[11:13]))
         kilobytes += int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
     return np.array([ticks / os.sysconf("SC_CLK_TCK"), kilobytes / 1000])

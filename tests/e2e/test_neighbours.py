@@ -108,8 +108,7 @@ def test_a_regular_expression_cannot_hold_a_device(server, name):
 
 
 def coders(server):
-    tasks = Path(f"/proc/{server.process.pid}/task").glob("*/children")
-    children = [int(pid) for task in tasks for pid in task.read_text().split()]
+    children = server.child_pids()
     return [pid for pid in children if b"coder" in Path(f"/proc/{pid}/cmdline").read_bytes()]
 
 

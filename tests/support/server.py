@@ -83,6 +83,11 @@ class Server:
     def infer(self, model, inputs, **fields):
         return arrays(self.post(model, inputs, **fields))
 
+    def child_pids(self):
+        """Its workers and coders."""
+        tasks = Path(f"/proc/{self.process.pid}/task").glob("*/children")
+        return [int(pid) for task in tasks for pid in task.read_text().split()]
+
     def get(self, path, **query):
         return succeeded(self.http.get(path, params=query))
 
